@@ -1,0 +1,1 @@
+"""Fast neural radiance fields."""

@@ -1,0 +1,1 @@
+"""Images with cameras, read from the formats that other programs write."""

@@ -1,0 +1,1 @@
+"""The only code that knows a device: kernels, the fused MLP and recorded graphs."""

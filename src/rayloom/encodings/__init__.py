@@ -1,0 +1,1 @@
+"""Maps from positions and directions to features."""

@@ -1,0 +1,55 @@
+"""Cameras in the user's own coordinates."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """A perspective camera with OpenCV axes (x right, y down, z forward) and pixel centres at +0.5.
+
+    Attributes:
+        pose: (4, 4) float64 camera-to-world matrix, whose rotation is orthonormal.
+        fx, fy, cx, cy: focal lengths and principal point, in pixels.
+        distortion: OpenCV's k1, k2, k3, p1, p2.
+    """
+
+    pose: NDArray[np.float64]
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    distortion: tuple[float, float, float, float, float] = (0.0, 0.0, 0.0, 0.0, 0.0)
+
+    @classmethod
+    def looking_at(
+        cls, eye: ArrayLike, target: ArrayLike, *, up: ArrayLike = (0, 0, 1), width: int, height: int, focal: float
+    ) -> Self:
+        """A pinhole camera at `eye` with `target` in the middle of its picture."""
+        forward = np.subtract(target, eye, dtype=np.float64)
+        right = np.cross(forward, np.asarray(up, dtype=np.float64))
+        axes = np.stack([right, np.cross(forward, right), forward], axis=1)
+        pose = np.eye(4)
+        pose[:3, :3], pose[:3, 3] = axes / np.linalg.norm(axes, axis=0), eye
+        return cls(pose, width, height, focal, focal, width / 2, height / 2)
+
+    @property
+    def position(self) -> NDArray[np.float64]:
+        return self.pose[:3, 3]
+
+    @property
+    def forward(self) -> NDArray[np.float64]:
+        return self.pose[:3, 2]
+
+    def resized(self, width: int, height: int) -> Self:
+        """The same view at another size."""
+        x, y = width / self.width, height / self.height
+        return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
+
+    def downscaled(self, factor: float) -> Self:
+        return self.resized(max(1, round(self.width / factor)), max(1, round(self.height / factor)))

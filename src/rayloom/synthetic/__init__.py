@@ -1,0 +1,1 @@
+"""Generated scenes with exact depth, for the demo and the tests."""
