@@ -1,0 +1,48 @@
+"""A launch's arguments as 64-bit words, beside the signature that tells compiled code how to read them."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from rayloom.compute.emitter import Layout
+
+Signature: TypeAlias = Any  # a Layout, Constant or Record, or one of int, float and None
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An integer argument that is compiled into the kernel, so that loops over it unroll."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: type
+    fields: tuple[Signature, ...]
+
+
+def flatten(argument: Any, words: list[int], devices: set[torch.device]) -> Signature:
+    """Appends the argument's words, and notes where its tensors are. Booleans and None are compiled in."""
+    if isinstance(argument, torch.Tensor):
+        if not argument.is_contiguous() or argument.dim() not in (1, 2):
+            raise ValueError(f"kernels take contiguous tensors of one or two dimensions, not {tuple(argument.shape)}")
+        words.append(argument.data_ptr())
+        devices.add(argument.device)
+        width = argument.shape[1] if argument.dim() == 2 else 0
+        alignment = math.gcd(16, argument.itemsize * (width or 1), words[-1])
+        return Layout(str(argument.dtype).removeprefix("torch."), width, alignment)
+    if isinstance(argument, tuple):
+        return Record(type(argument), tuple(flatten(field, words, devices) for field in argument))
+    if argument is None or isinstance(argument, Constant):
+        return argument
+    if isinstance(argument, bool):
+        return Constant(argument)
+    if isinstance(argument, int):
+        words.append(argument)
+        return int
+    words.append(struct.unpack("i", struct.pack("f", argument))[0])
+    return float

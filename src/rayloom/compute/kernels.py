@@ -1,0 +1,64 @@
+"""One Python function, run over many indices on CPU threads or in CUDA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayloom.compute import cache, cpu, cuda, graphs, threads
+from rayloom.compute.arguments import Signature, flatten
+from rayloom.compute.language import Function
+
+_SMALLEST_PART = 256
+_PARTS_PER_THREAD = 4  # so that a slow thread holds up little
+_BLOCKS_PER_MULTIPROCESSOR = 16
+
+
+class Kernel:
+    """`kernel(over, *arguments)` runs `source(index, *arguments)` for each index, on the tensors' device.
+
+    `over` is a count, or an int32 tensor (first, end) that is read when the kernel runs. Arguments are tensors,
+    numbers, None, `Constant`s, and tuples or named tuples of those. Indices into tensors are not checked.
+    """
+
+    def __init__(self, source: Callable[..., None]) -> None:
+        self.function, self.name, self.__doc__ = Function(source), source.__name__, source.__doc__
+        self.word_counts: dict[Signature, int] = {}  # for each signature that it has been launched with
+        self._loaded: dict[tuple[Signature, torch.device], Any] = {}
+
+    def __call__(self, over: int | Tensor, *arguments: Any) -> None:
+        words: list[int] = []
+        devices: set[torch.device] = set()
+        signature = flatten((over if isinstance(over, Tensor) else (0, over), arguments), words, devices)
+        if len(devices) != 1:
+            raise ValueError(f"{self.name} needs its tensors on one device, not {sorted(map(str, devices))}")
+        (device,) = devices
+        if (signature, device) not in self._loaded:
+            self.word_counts[signature] = len(words)
+            self._loaded[signature, device] = self._load(signature, device)
+        if device.type == "cpu":
+            grain, most = _SMALLEST_PART, threads.count() * _PARTS_PER_THREAD
+        else:
+            grain, most = cuda.BLOCK_THREADS, cuda.multiprocessors(device) * _BLOCKS_PER_MULTIPROCESSOR
+        parts = most if isinstance(over, Tensor) else max(1, min(most, -(-over // grain)))
+        graphs.submit(graphs.Launch(device, self._loaded[signature, device], words, parts, (over, arguments)))
+
+    def ptx(self, signature: Signature, architecture: int) -> str:
+        return cuda.compile_ptx(self.function, signature, self.word_counts[signature], architecture)
+
+    def _load(self, signature: Signature, device: torch.device) -> Any:
+        inputs = (self.function, signature)
+        if device.type == "cpu":
+            return cpu.load(self.name, inputs, lambda: cpu.compile_kernel(self.function, signature))
+        architecture = cuda.architecture(device)
+        cubin = cache.cached(
+            self.name,
+            (*inputs, architecture, cache.version(cuda.PACKAGE), torch.version.cuda),
+            lambda: cuda.assemble(self.ptx(signature, architecture), architecture),
+        )
+        return cuda.Loaded(cuda.Binary(cubin), device)
+
+
+def kernel(source: Callable[..., None]) -> Kernel:
+    return Kernel(source)

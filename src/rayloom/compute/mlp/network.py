@@ -1,0 +1,119 @@
+"""What a fused network is, and what each device must do with it."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["none", "exp", "sigmoid"]
+
+# "exp" clamps its argument to this range, but its slope stays its value, so that a clamped density can return.
+EXP_RANGE = (-30.0, 15.0)
+MAX_WIDTH, MAX_LAYERS = 256, 16
+
+
+class Layer(NamedTuple):
+    """A product without bias. It reads the values numbered `sources`: first the inputs, then each layer's result."""
+
+    sources: tuple[int, ...]
+    width: int
+    relu: bool = True
+
+
+class Output(NamedTuple):
+    """The first `width` columns of the layer result numbered `value`."""
+
+    value: int
+    width: int
+    activation: Activation = "none"
+
+
+class Block(NamedTuple):
+    """The (rows, columns) matrix that takes value `source` to value `target`, row-major at `offset` in the weights."""
+
+    target: int
+    source: int
+    rows: int
+    columns: int
+    offset: int
+
+    def of(self, weights: Tensor) -> Tensor:
+        return weights[self.offset : self.offset + self.rows * self.columns].view(self.rows, self.columns)
+
+
+class Network(NamedTuple):
+    """Layers that may read any earlier values, which covers skip connections, side inputs and several heads."""
+
+    inputs: tuple[int, ...]
+    layers: tuple[Layer, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of every value."""
+        return (*self.inputs, *(layer.width for layer in self.layers))
+
+    @property
+    def blocks(self) -> list[Block]:
+        blocks, offset = [], 0
+        for target, layer in enumerate(self.layers, len(self.inputs)):
+            for source in layer.sources:
+                blocks.append(Block(target, source, layer.width, self.widths[source], offset))
+                offset += layer.width * self.widths[source]
+        return blocks
+
+    @property
+    def size(self) -> int:
+        return sum(block.rows * block.columns for block in self.blocks)
+
+    def is_rectified(self, value: int) -> bool:
+        return value >= len(self.inputs) and self.layers[value - len(self.inputs)].relu
+
+    def needed_for(self, outputs: Sequence[object | None]) -> list[int]:
+        """The values, in order, that the outputs which are not None depend on."""
+        needed = {output.value for output, wanted in zip(self.outputs, outputs, strict=True) if wanted is not None}
+        for block in reversed(self.blocks):
+            if block.target in needed:
+                needed.add(block.source)
+        return sorted(needed)
+
+    def initial_weights(self, generator: torch.Generator | None = None) -> Tensor:
+        """Glorot's uniform initialisation."""
+        weights = torch.empty(self.size)
+        for block in self.blocks:
+            fan_in = sum(other.columns for other in self.blocks if other.target == block.target)
+            limit = math.sqrt(6 / (fan_in + block.rows))
+            block.of(weights).uniform_(-limit, limit, generator=generator)
+        return weights
+
+
+class Evaluator(Protocol):
+    """Runs one network on one device.
+
+    `over` is a count or a span of rows, as for kernels. Tensors are (rows, width), or (rows,) for a width of one.
+    Inputs and their gradients are float32 or float16; all else is float32. A GPU multiplies in float16.
+    """
+
+    recordable: bool  # whether its methods only launch kernels, and so can be part of a graph
+
+    def load(self) -> None:
+        """Call after the weights have changed."""
+
+    def forward(self, over: int | Tensor, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
+        """Outputs that are None are not computed, and inputs that only they need may be None."""
+
+    def backward(
+        self,
+        over: int | Tensor,
+        rows: Tensor | None,
+        inputs: Sequence[Tensor],
+        d_outputs: Sequence[Tensor],
+        d_inputs: Sequence[Tensor | None],
+        d_weights: Tensor,
+    ) -> None:
+        """Writes `d_inputs` and adds to `d_weights`; on the CPU it uses one thread.
+
+        Row i of `d_outputs` and `d_inputs` belongs to row `rows[i]` (int32) of `inputs`, or without `rows` to row i.
+        """
