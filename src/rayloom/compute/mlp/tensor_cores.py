@@ -1,0 +1,168 @@
+"""Fused networks on NVIDIA GPUs from sm_80 on: float16 products with float32 sums, in kernels that Triton compiles."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayloom.compute import cache, cuda, graphs
+from rayloom.compute.arguments import Signature, flatten
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, clamp
+from rayloom.compute.mlp.network import Network
+from rayloom.compute.mlp.tensor_cores_source import LARGEST_HALF, Source, backward_source, forward_source, padded
+
+if TYPE_CHECKING:
+    from rayloom.compute.mlp.tensor_cores_compiler import Compiled
+
+PACKAGE = "triton"
+OLDEST_ARCHITECTURE = 80
+
+Writer = Callable[[Network, Signature, int], Source]
+
+
+class Plan(NamedTuple):
+    """A block of `warps` takes `tile` rows at a time."""
+
+    tile: int
+    warps: int
+
+
+PLANS = (Plan(64, 4), Plan(128, 8), Plan(16, 8))  # fastest first; the last needs the least memory
+
+_HARMLESS_SPILL_BYTES = 64  # cheaper than a later plan's repeated or narrower products
+_MOST_WEIGHTS = 2**15  # their gradients then fill half of a multiprocessor's registers
+
+# What one multiprocessor holds.
+_SHARED_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
+_LEAST_SHARED_KIB, _RESERVED_BYTES_PER_BLOCK = 100, 1024
+_REGISTERS, _REGISTER_GRAIN, _THREADS, _TENSOR_MEMORY_COLUMNS = 2**16, 8, 1536, 512
+
+
+def shared_limit(architecture: int) -> int:
+    """The bytes of shared memory that one block may have."""
+    return 1024 * _SHARED_KIB.get(architecture, _LEAST_SHARED_KIB) - _RESERVED_BYTES_PER_BLOCK
+
+
+def fits(network: Network, architecture: int) -> bool:
+    """Whether the last plan is sure to launch, whatever tensors it is given."""
+    network = padded(network)
+    # Each weight, value and gradient may lie in shared memory twice, as it is and transposed.
+    halves = 2 * (network.size + 2 * PLANS[-1].tile * sum(network.widths))
+    small_enough = network.size <= _MOST_WEIGHTS and 2 * halves <= shared_limit(architecture)
+    return architecture >= OLDEST_ARCHITECTURE and small_enough
+
+
+def resident_blocks(code: "Compiled", architecture: int) -> int:
+    """How many blocks one multiprocessor runs at once. More would only load the weights again."""
+    registers = _REGISTER_GRAIN * math.ceil(code.registers / _REGISTER_GRAIN)
+    return min(
+        _THREADS // code.threads,
+        _REGISTERS // (registers * code.threads),
+        (shared_limit(architecture) + _RESERVED_BYTES_PER_BLOCK) // (code.shared_bytes + _RESERVED_BYTES_PER_BLOCK),
+        _TENSOR_MEMORY_COLUMNS // max(code.tensor_memory_columns, 1),
+    )
+
+
+def best_plan(write: Writer, network: Network, signature: Signature, architecture: int) -> tuple[Plan, "Compiled"]:
+    """The first plan that launches and hardly spills, or else the one that spills least. Needs no GPU."""
+    from rayloom.compute.mlp.tensor_cores_compiler import compiled
+
+    launchable = []
+    for plan in PLANS:
+        code = compiled(write(network, signature, plan.tile), architecture, plan.warps)
+        if resident_blocks(code, architecture):
+            launchable.append((plan, code))
+            if code.spilled_bytes <= _HARMLESS_SPILL_BYTES:
+                break
+    if not launchable:
+        raise ValueError(f"{network} does not fit in the shared memory of sm_{architecture}")
+    return min(launchable, key=lambda pair: pair[1].spilled_bytes)
+
+
+class Built(NamedTuple):
+    binary: cuda.Binary
+    tile: int
+    resident_blocks: int
+    word_count: int
+
+
+def built(write: Writer, network: Network, signature: Signature, architecture: int) -> Built:
+    """Imports Triton only if the cache does not have the result."""
+
+    def build() -> bytes:
+        plan, code = best_plan(write, network, signature, architecture)
+        facts = code.threads, code.shared_bytes, plan.tile, resident_blocks(code, architecture), code.word_count
+        return json.dumps(facts).encode() + b"\n" + code.cubin
+
+    inputs = (write(network, signature, PLANS[0].tile), PLANS, architecture, cache.version(PACKAGE))
+    header, cubin = cache.cached("mlp", inputs, build).split(b"\n", 1)
+    threads, shared_bytes, *facts = json.loads(header)
+    return Built(cuda.Binary(cubin, threads, shared_bytes), *facts)
+
+
+@functools.cache
+def _load(write: Writer, network: Network, signature: Signature, device: torch.device) -> tuple[Built, cuda.Loaded]:
+    code = built(write, network, signature, cuda.architecture(device))
+    return code, cuda.Loaded(code.binary, device)
+
+
+@kernel
+def scatter_halves(index: int, source: Buffer, places: Buffer, target: Buffer) -> None:
+    target[places[index]] = clamp(source[index], -LARGEST_HALF, LARGEST_HALF)
+
+
+def _in_vectors(flat: Tensor) -> Tensor:
+    """Rows of up to 16 bytes, so that the tensor's layout shows how well it is aligned."""
+    return flat.view(-1, math.gcd(len(flat), 16 // flat.itemsize))
+
+
+class TensorCoreEvaluator:
+    """For networks that `fits` accepts. Values and gradients beyond float16's range saturate."""
+
+    recordable = True
+
+    def __init__(self, network: Network, weights: Tensor) -> None:
+        self.network, self.weights = network, weights
+        whole = padded(network)
+        positions = torch.arange(whole.size, dtype=torch.int32)
+        pairs = zip(network.blocks, whole.blocks, strict=True)
+        places = [outer.of(positions)[: inner.rows, : inner.columns].flatten() for inner, outer in pairs]
+        self._places = torch.cat(places).to(weights.device)
+        self._halves = weights.new_zeros(whole.size, dtype=torch.float16)  # the padded network's weights
+
+    def load(self) -> None:
+        scatter_halves(len(self.weights), self.weights, self._places, self._halves)
+
+    def forward(self, over: int | Tensor, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
+        self._launch(forward_source, over, tuple(inputs), tuple(outputs))
+
+    def backward(
+        self,
+        over: int | Tensor,
+        rows: Tensor | None,
+        inputs: Sequence[Tensor],
+        d_outputs: Sequence[Tensor],
+        d_inputs: Sequence[Tensor | None],
+        d_weights: Tensor,
+    ) -> None:
+        tensors = (rows, tuple(inputs), tuple(d_outputs), tuple(d_inputs), _in_vectors(d_weights))
+        self._launch(backward_source, over, *tensors)
+
+    def _launch(self, write: Writer, over: int | Tensor, *tensors: Any) -> None:
+        words: list[int] = []
+        devices: set[torch.device] = set()
+        arguments = (over if isinstance(over, Tensor) else (0, over), *tensors, _in_vectors(self._halves))
+        signature = flatten(arguments, words, devices)
+        if len(devices) != 1:
+            raise ValueError(f"a network needs its tensors on one device, not {sorted(map(str, devices))}")
+        (device,) = devices
+        code, loaded = _load(write, self.network, signature, device)
+        most = code.resident_blocks * cuda.multiprocessors(device)
+        blocks = most if isinstance(over, Tensor) else max(1, min(most, math.ceil(over / code.tile)))
+        unused_scratch = [0] * (code.word_count - len(words))
+        graphs.submit(graphs.Launch(device, loaded, words + unused_scratch, blocks, arguments))

@@ -1,0 +1,116 @@
+"""Networks on PyTorch's own products, for the GPUs and the networks that have no fused kernel."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rayloom.compute.mlp.network import EXP_RANGE, Network, Output
+
+_VALUES_AT_ONCE = 2**25  # over all layers; bounds the memory of a pass
+
+
+def _saturated(value: Tensor, dtype: torch.dtype) -> Tensor:
+    if value.dtype == dtype:
+        return value
+    largest = torch.finfo(dtype).max
+    return value.to(dtype).clamp_(-largest, largest)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In float32, since a sum over many rows overflows float16."""
+    if left.is_cuda and left.dtype == torch.float16:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor[:, None] if tensor.dim() == 1 else tensor
+
+
+def _activated(output: Output, sums: dict[int, Tensor]) -> Tensor:
+    value = sums[output.value][:, : output.width]
+    if output.activation == "exp":
+        return value.clamp(*EXP_RANGE).exp()
+    return value.sigmoid() if output.activation == "sigmoid" else value
+
+
+def _slope(output: Output, sums: dict[int, Tensor]) -> Tensor | float:
+    if output.activation == "none":
+        return 1.0
+    result = _activated(output, sums)
+    return result if output.activation == "exp" else result * (1 - result)
+
+
+class TorchProductEvaluator:
+    """Reads spans on the host, and so waits for the device."""
+
+    recordable = False
+
+    def __init__(self, network: Network, weights: Tensor, dtype: torch.dtype = torch.float16) -> None:
+        """The products' factors have `dtype`, and saturate beyond its range."""
+        self.network, self.weights, self.dtype = network, weights, dtype
+        self.rows_at_once = _VALUES_AT_ONCE // sum(network.widths)
+        self._factors = torch.empty_like(weights, dtype=dtype)
+        self._blocks = [(block, block.of(self._factors)) for block in network.blocks]
+
+    @torch.no_grad()
+    def load(self) -> None:
+        self._factors.copy_(_saturated(self.weights, self.dtype))
+
+    @torch.no_grad()
+    def forward(self, over: int | Tensor, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
+        for part in self._parts(over):
+            _, sums = self._values(self.network.needed_for(outputs), inputs, part)
+            for output, tensor in zip(self.network.outputs, outputs, strict=True):
+                if tensor is not None:
+                    _as_rows(tensor)[part] = _activated(output, sums)
+
+    @torch.no_grad()
+    def backward(
+        self,
+        over: int | Tensor,
+        rows: Tensor | None,
+        inputs: Sequence[Tensor],
+        d_outputs: Sequence[Tensor],
+        d_inputs: Sequence[Tensor | None],
+        d_weights: Tensor,
+    ) -> None:
+        network = self.network
+        for part in self._parts(over):
+            values, sums = self._values(range(len(network.widths)), inputs, part if rows is None else rows[part])
+            d_sums = [torch.zeros_like(value, dtype=torch.float32) for value in values.values()]
+            for output, d_output in zip(network.outputs, d_outputs, strict=True):
+                d_sums[output.value][:, : output.width] += _as_rows(d_output)[part] * _slope(output, sums)
+            for block, matrix in reversed(self._blocks):
+                d_value = _saturated(d_sums[block.target], self.dtype)
+                if network.is_rectified(block.target):
+                    d_value = d_value * (values[block.target] > 0)
+                block.of(d_weights).add_(_product(d_value.T, values[block.source]))
+                if block.source >= len(inputs) or d_inputs[block.source] is not None:
+                    d_sums[block.source] += _product(d_value, matrix)
+            for d_input, d_sum in zip(d_inputs, d_sums, strict=False):
+                if d_input is not None:
+                    _as_rows(d_input)[part] = _saturated(d_sum, d_input.dtype)
+
+    def _parts(self, over: int | Tensor) -> Iterator[slice]:
+        first, end = over[:2].tolist() if isinstance(over, Tensor) else (0, over)
+        for top in range(first, end, self.rows_at_once):
+            yield slice(top, min(top + self.rows_at_once, end))
+
+    def _values(
+        self, needed: Sequence[int], inputs: Sequence[Tensor | None], chosen: slice | Tensor
+    ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """Every value as a factor, and in float32 those that outputs read."""
+        given = {value: tensor for value, tensor in enumerate(inputs) if tensor is not None and value in needed}
+        values = {value: _saturated(_as_rows(tensor)[chosen], self.dtype) for value, tensor in given.items()}
+        sums = {}
+        for value in needed[len(values) :]:
+            total, *others = (_product(values[b.source], matrix.T) for b, matrix in self._blocks if b.target == value)
+            total = sum(others, total)
+            if self.network.is_rectified(value):
+                total.relu_()
+            values[value] = _saturated(total, self.dtype)
+            if any(output.value == value for output in self.network.outputs):
+                sums[value] = total
+        return values, sums
