@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import rayloom
+from rayloom.synthetic.scenes import write_capture
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
@@ -23,3 +26,34 @@ def device(request):
         pytest.skip("needs an NVIDIA GPU")
     torch.manual_seed(0)
     return torch.empty(0, device=request.param).device
+
+
+def _generated(name, factory, **options):
+    return write_capture(name, factory.mktemp(name), **options)
+
+
+@pytest.fixture(scope="session")
+def still_life(tmp_path_factory):
+    return _generated("still-life", tmp_path_factory, size=96, views=48, test_views=4)
+
+
+@pytest.fixture(scope="session")
+def wire(tmp_path_factory):
+    return _generated("wire", tmp_path_factory, size=200, views=40, test_views=6)
+
+
+@pytest.fixture(scope="session")
+def landscape(tmp_path_factory):
+    return _generated("landscape", tmp_path_factory, size=96, views=64, test_views=4)
+
+
+@pytest.fixture(scope="session")
+def trained(still_life):
+    return rayloom.train(still_life, steps=1000, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def model(trained, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "still life.rayloom"
+    trained.save(path)
+    return path

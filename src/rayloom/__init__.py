@@ -1,1 +1,67 @@
-"""Fast neural radiance fields."""
+"""Fast neural radiance fields on a CPU or an NVIDIA GPU. The PyTorch building blocks are in `rayloom.nn`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rayloom.api.demo import demo
+    from rayloom.api.evaluate import Scores, evaluate
+    from rayloom.api.info import info
+    from rayloom.api.models import load
+    from rayloom.api.render import orbit, render
+    from rayloom.api.train import Interrupted, train
+    from rayloom.captures.capture import Capture, View
+    from rayloom.captures.load import load_cameras, load_capture
+    from rayloom.errors import DivergedError, RayloomError
+    from rayloom.geometry.cameras import Camera
+    from rayloom.progress import Status, progress_bars
+    from rayloom.scene.scene import Picture, Scene
+
+__all__ = [
+    "Camera",
+    "Capture",
+    "DivergedError",
+    "Interrupted",
+    "Picture",
+    "RayloomError",
+    "Scene",
+    "Scores",
+    "Status",
+    "View",
+    "demo",
+    "evaluate",
+    "info",
+    "load",
+    "load_cameras",
+    "load_capture",
+    "orbit",
+    "progress_bars",
+    "render",
+    "train",
+]
+
+_HOMES = {  # imported on first use, because PyTorch alone takes a second
+    "api.demo": ("demo",),
+    "api.evaluate": ("Scores", "evaluate"),
+    "api.info": ("info",),
+    "api.models": ("load",),
+    "api.render": ("orbit", "render"),
+    "api.train": ("Interrupted", "train"),
+    "captures.capture": ("Capture", "View"),
+    "captures.load": ("load_cameras", "load_capture"),
+    "errors": ("DivergedError", "RayloomError"),
+    "geometry.cameras": ("Camera",),
+    "progress": ("Status", "progress_bars"),
+    "scene.scene": ("Picture", "Scene"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"rayloom.{module}"), name)
+    raise AttributeError(f"module 'rayloom' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

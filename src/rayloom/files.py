@@ -12,9 +12,11 @@ from rayloom.errors import RayloomError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name, which becomes `path` once the block has written it whole."""
-    target = path.resolve()  # write through a link, not over it
-    temporary = target.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    target = Path(os.path.realpath(path))  # write through a link, not over it
+    temporary = target.parent / f".{uuid.uuid4().hex[:12]}.partial"
     try:
+        if target.exists() and not target.is_file():  # a rename would replace a device such as /dev/null
+            raise RayloomError(f"{path}: is not a regular file; choose another name")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
@@ -24,4 +26,16 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
-        raise RayloomError(f"{path}: cannot be written ({error.strerror}); free space or choose another place") from error
+        raise RayloomError(
+            f"{path}: cannot be written ({error.strerror}); free space or choose another place"
+        ) from error
+
+
+def check_free(output: Path, *, force: bool) -> None:
+    """Refuses to go on if `output` holds anything, unless `force` allows replacing it."""
+    try:
+        taken = any(output.iterdir()) if output.is_dir() else output.exists()
+    except OSError as error:
+        raise RayloomError(f"{output}: cannot be written ({error.strerror}); choose another place") from error
+    if taken and not force:
+        raise RayloomError(f"{output}: already exists; choose another name, or replace it with --force")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rayloom.compute.arguments import Record
 from rayloom.compute.language import Function
 from rayloom.errors import RayloomError
 from rayloom.files import replacing
@@ -29,7 +30,7 @@ def version(package: str) -> str:
 @functools.cache
 def _compiler_digest() -> str:
     return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     ).hexdigest()
 
 
@@ -39,7 +40,7 @@ def describe(value: Any) -> str:
         code, scope = value.source.__code__, value.source.__globals__
         named = [describe(scope[name]) for name in code.co_names if name in scope]
         return repr((code.co_code, code.co_consts, code.co_names, named))
-    if hasattr(value, "kind"):
+    if isinstance(value, Record):
         return repr((describe(value.kind), [describe(field) for field in value.fields]))
     return repr((value.__name__, getattr(value, "_fields", None)) if callable(value) else value)
 

@@ -19,7 +19,7 @@ from rayloom.compute.arguments import Signature
 from rayloom.compute.language import Function
 
 BLOCK_THREADS = 128
-PACKAGE = "numba-cuda"
+PACKAGE, MODULE = "numba-cuda", "numba_cuda"
 
 
 class Binary(NamedTuple):
@@ -96,6 +96,11 @@ def assemble(ptx: str, architecture: int) -> bytes:
     """A driver runs machine code from a newer toolkit, but refuses its PTX."""
     from cuda.bindings import nvjitlink
 
+    major, minor = nvjitlink.version()
+    newest = (major - 4, minor)  # the PTX of CUDA 13.2 is 9.2; a newer compiler may label the same text higher
+    ptx = re.sub(
+        r"\.version (\d+)\.(\d+)", lambda m: ".version {}.{}".format(*min((int(m[1]), int(m[2])), newest)), ptx
+    )
     linker, text = nvjitlink.create(1, [f"-arch=sm_{architecture}"]), ptx.encode() + b"\0"
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
@@ -157,6 +162,9 @@ class Loaded:
 def capture(launch_all: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that replays the launches as one CUDA graph."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"),
+    ):
         launch_all()
     return graph.replay

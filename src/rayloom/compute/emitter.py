@@ -12,7 +12,7 @@ FLOAT, INT, LONG, BOOL = ir.FloatType(), ir.IntType(32), ir.IntType(64), ir.IntT
 STORAGE = {"float32": FLOAT, "float16": ir.IntType(16), "int32": INT, "int64": LONG, "uint8": ir.IntType(8)}
 
 # Without "nnan" and "ninf": a clamp must still turn a NaN into a valid index.
-FAST_MATH = ("contract", "reassoc", "arcp", "nsz")
+FAST_MATH = ("contract", "reassoc", "arcp", "nsz", "afn")
 
 
 class Layout(NamedTuple):
@@ -124,11 +124,12 @@ class Emitter:
         done = [self.builder.asm(kind, f"{instruction} $0, $1;", registers, [x], False) for x in self.parts(value)]
         return self.vector(done) if lanes(value) else done[0]
 
+    def call(self, name: str, result: ir.Type, *arguments: Value) -> Value:
+        module, kind = self.builder.module, ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+
     def intrinsic(self, name: str, value: Value) -> Value:
-        name = f"llvm.{name}.{f'v{lanes(value)}' if lanes(value) else ''}f32"
-        module = self.builder.module
-        function = module.globals.get(name) or ir.Function(module, ir.FunctionType(value.type, [value.type]), name)
-        return self.builder.call(function, [value])
+        return self.call(f"llvm.{name}.{f'v{lanes(value)}' if lanes(value) else ''}f32", value.type, value)
 
     def polynomial(self, value: Value, coefficients: Sequence[float]) -> Value:
         """Coefficients come lowest power first."""
@@ -198,6 +199,11 @@ class Emitter:
             value = self.builder.fptrunc(value, shaped(ir.HalfType(), width))
             value = self.builder.bitcast(value, shaped(stored, width))
         self.builder.store(value, pointer, align=alignment)
+
+    def prefetch(self, memory: Memory, index: Value) -> None:
+        if not self.architecture:
+            pointer = self.builder.bitcast(self._place(memory, index)[0], STORAGE["uint8"].as_pointer())
+            self.call("llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))  # data, to read, into L2
 
     def fetch_add(self, memory: Memory, index: Value, amount: Value) -> Value:
         return self.builder.atomic_rmw("add", self._place(memory, index)[0], self.convert(amount, INT), "monotonic")

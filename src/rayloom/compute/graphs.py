@@ -89,3 +89,13 @@ class Graph:
         else:
             for _ in range(times):
                 self._replay()
+
+
+def repeater(launch: Callable[[], object], *, record: bool) -> Callable[[int], None]:
+    """A function that does the work of `launch` a given number of times: through a graph, if it can be recorded."""
+
+    def repeat(times: int) -> None:
+        for _ in range(times):
+            launch()
+
+    return Graph(launch).replay if record else repeat

@@ -2,6 +2,7 @@
 
 In a kernel, a 1-D tensor holds scalars and a 2-D tensor holds one `Vector` per row. Vectors have arithmetic,
 comparisons, `v[k]`, `v.x`, `v.y`, `v.z` and `len`. Their integers wrap at 32 bits, and `>>` shifts zeros in.
+An integer vector as the index of a 1-D tensor gathers a vector.
 Float literals are float32. Numba widens `int * float` to float64, so convert scalars with `to_float`.
 """
 
@@ -10,7 +11,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from rayloom.compute.emitter import FLOAT, INT, Emitter, Memory, Value, lanes
+from llvmlite import ir
+
+from rayloom.compute.emitter import FLOAT, INT, LONG, Emitter, Memory, Value, lanes, shaped
 
 Vector: TypeAlias = Any  # exists only inside kernels
 Buffer: TypeAlias = Any  # a tensor, as a kernel sees it
@@ -78,8 +81,23 @@ def to_int(emit: Emitter, value: Value) -> Value:
 
 @primitive
 def exponent(emit: Emitter, value: Value) -> Value:
-    """floor(log2(value)) of a positive scalar."""
-    return emit.apply("sub", emit.apply("lshr", emit.builder.bitcast(value, INT), 23), 127)
+    """floor(log2(value)), where that is a normal float."""
+    return emit.apply("sub", emit.apply("lshr", emit.builder.bitcast(value, shaped(INT, lanes(value))), 23), 127)
+
+
+@primitive
+def bit_mask(emit: Emitter, conditions: Value) -> Value:
+    """An integer whose bit k is lane k of a comparison."""
+    if emit.architecture:
+        bits = emit.select(conditions, emit.vector([INT(1 << lane) for lane in range(lanes(conditions))]), 0)
+        return emit.convert(total(emit, bits), LONG)
+    return emit.builder.zext(emit.builder.bitcast(conditions, ir.IntType(lanes(conditions))), LONG)
+
+
+@primitive
+def count_bits(emit: Emitter, value: Value) -> Value:
+    """Of an integer's low 32."""
+    return emit.convert(emit.builder.ctpop(emit.convert(value, INT)), LONG)
 
 
 @primitive
@@ -97,6 +115,30 @@ def absolute(emit: Emitter, value: Value) -> Value:
 def total(emit: Emitter, value: Value) -> Value:
     """The sum of a vector's lanes; of a comparison, the number that are true."""
     return emit.fold(functools.partial(emit.apply, "add"), emit.alike(value, 0)[0])
+
+
+@primitive
+def running_sums(emit: Emitter, value: Value) -> Value:
+    """Lane k is the sum of lanes 0 to k."""
+    width = lanes(value)
+    for shift in (2**power for power in range((width - 1).bit_length())):
+        order = [lane - shift if lane >= shift else width for lane in range(width)]
+        value = emit.apply("add", value, emit.shuffle(value, value.type(None), order))
+    return value
+
+
+@primitive
+def group_sums(emit: Emitter, value: Value, like: Value) -> Value:
+    """Sums of neighbouring lanes, as many as `like` has lanes."""
+    group = lanes(value) // lanes(like)
+    members = (emit.shuffle(value, value, range(first, lanes(value), group)) for first in range(group))
+    return functools.reduce(functools.partial(emit.apply, "add"), members)
+
+
+@primitive
+def spread(emit: Emitter, value: Value, like: Value) -> Value:
+    """Each lane repeated, to as many lanes as `like` has."""
+    return emit.shuffle(value, value, [lane * lanes(value) // lanes(like) for lane in range(lanes(like))])
 
 
 @primitive
@@ -144,6 +186,9 @@ exp = primitive(Emitter.exp)
 log = primitive(Emitter.log)
 sqrt = primitive(Emitter.sqrt)
 
+# prefetch(buffer, index) starts to bring a row into the CPU's cache.
+prefetch = primitive(Emitter.prefetch)
+
 # fetch_add(counters, index, amount) adds to an int32 atomically, and returns what it held.
 fetch_add = primitive(Emitter.fetch_add)
 
@@ -173,6 +218,8 @@ def uniform(seed: int, index: int, streams: Vector) -> Vector:
 
 def _item(emit: Emitter, container: Value, index: Value) -> Value:
     if isinstance(container, Memory):
+        if not isinstance(index, tuple) and lanes(index):
+            return emit.vector([emit.load(container, lane) for lane in emit.parts(index)])
         return emit.load(container, index)
     return emit.builder.extract_element(container, emit.convert(index, INT))
 

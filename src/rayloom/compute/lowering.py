@@ -12,7 +12,7 @@ from numba import types
 
 from rayloom.compute import language
 from rayloom.compute.arguments import Constant, Record, Signature
-from rayloom.compute.emitter import BOOL, FLOAT, INT, LONG, STORAGE, Emitter, Layout, Memory, Value, element, lanes
+from rayloom.compute.emitter import BOOL, FLOAT, INT, LONG, STORAGE, Emitter, Layout, Value, element, lanes
 
 _SCALARS = {types.float32: FLOAT, types.int32: INT, types.int64: LONG, types.boolean: BOOL}
 

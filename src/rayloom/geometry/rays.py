@@ -92,7 +92,9 @@ def aim(rays: Rays, ray: int, cameras: CameraTable, view: int, pixel: Vector) ->
     focal = cameras.focal[view]
     point = undistort(cameras, view, (pixel + 0.5 - cameras.principal[view]) / focal)
     rays.origin[ray] = cameras.position[view]
-    rays.direction[ray] = normalised(point.x * cameras.right[view] + point.y * cameras.down[view] + cameras.forward[view])
+    rays.direction[ray] = normalised(
+        point.x * cameras.right[view] + point.y * cameras.down[view] + cameras.forward[view]
+    )
     rays.footprint[ray] = 2.0 / (focal.x + focal.y)
     rays.condition[ray] = to_float(view)
 

@@ -1,0 +1,3 @@
+from rayloom.cli.main import main
+
+main()

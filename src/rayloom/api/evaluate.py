@@ -1,0 +1,62 @@
+"""Scoring a scene on photographs that it has not seen."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rayloom.captures.capture import Capture, View
+from rayloom.compute import threads
+from rayloom.errors import RayloomError
+from rayloom.progress import Progress, Status, log, silent
+from rayloom.scene import metrics
+from rayloom.scene.scene import Scene
+
+_SAME_POSE = 1e-5  # of the scene's radius: a camera file may have been written again, with fewer digits
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over `views` pictures. `lpips` is None unless the extra `lpips` is installed."""
+
+    psnr: float
+    ssim: float
+    lpips: float | None
+    views: int
+
+
+def unseen_views(scene: Scene, capture: Capture) -> Sequence[View]:
+    """The capture's held-out views, or all if it has no split, less those taken from a pose that was trained on."""
+    scale = np.array([1, 1, 1, scene.space.radius])
+    trained = np.stack([camera.pose for camera in scene.history.cameras])
+
+    def is_new(view: View) -> bool:
+        return bool((np.abs(trained - view.camera.pose) / scale).max((1, 2)).min() > _SAME_POSE)
+
+    return list(filter(is_new, capture.held_out or capture.views))
+
+
+def evaluate(scene: Scene, capture: Capture, *, progress: Progress = silent) -> Scores:
+    """PSNR, SSIM and LPIPS on 8-bit sRGB over white, averaged over the views that were not trained on."""
+    views = unseen_views(scene, capture)
+    if not views:
+        raise RayloomError(f"{capture.source}: the model was trained on all of its views; train with --hold-out 8")
+    psnrs, ssims = [], []
+    distances: list[float] | None = [] if metrics.lpips_available() else None
+    for view in views:
+        with threads.exclusive():
+            rendered = metrics.to_bytes(scene.render(view.camera).rgb)
+        truth = metrics.over_white(torch.tensor(view.read(), device=scene.device))
+        psnrs.append(metrics.psnr(rendered, truth))
+        ssims.append(metrics.ssim(rendered, truth))
+        if distances is not None:
+            try:
+                distances.append(metrics.lpips(rendered, truth))
+            except RayloomError as error:
+                log.warning("LPIPS is left out: %s", error)
+                distances = None
+        progress(Status("scoring", len(psnrs) / len(views), f"{statistics.fmean(psnrs):.2f} dB"))
+    lpips = statistics.fmean(distances) if distances else None
+    return Scores(statistics.fmean(psnrs), statistics.fmean(ssims), lpips, len(views))

@@ -1,0 +1,62 @@
+"""Facts about this machine, a capture or a model."""
+
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rayloom.api.models import METHODS, FilePath, find_method, load
+from rayloom.captures.load import load_capture
+from rayloom.compute import cache, devices
+
+_PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "lpips")
+
+
+def info(path: FilePath | None = None) -> dict[str, Any]:
+    """Describes a capture or a model; with no path, the devices, versions and methods. The result is valid JSON."""
+    if path is None:
+        return _installation()
+    is_capture = Path(path).suffix.lower() == ".json" or Path(path).is_dir()
+    return _capture(Path(path)) if is_capture else _model(Path(path))
+
+
+def _installation() -> dict[str, Any]:
+    usable = [torch.device("cpu")]
+    if devices.is_gpu(devices.choose()):
+        usable += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    found = {name: each.version for name in _PACKAGES for each in importlib.metadata.distributions(name=name)}
+    return {
+        "devices": {str(device): devices.describe(device) for device in usable},
+        "versions": {"python": platform.python_version()} | found,
+        "methods": {name: find_method(name).summary for name in METHODS},
+        "cache": str(cache.directory()),
+        "notes": [f"the GPU is not used: {reason}"] if (reason := devices.unused_gpu()) else [],
+    }
+
+
+def _capture(path: Path) -> dict[str, Any]:
+    capture = load_capture(path)
+    return {
+        "format": capture.format,
+        "images": len(capture.views),
+        "training": len(capture.training),
+        "held_out": len(capture.held_out),
+        "sizes": sorted({f"{camera.width}x{camera.height}" for camera in capture.cameras}),
+        "notes": list(capture.notes),
+    }
+
+
+def _model(path: Path) -> dict[str, Any]:
+    scene = load(path, device="cpu")
+    history, space = scene.history, scene.space
+    return {
+        "method": history.method,
+        "steps": history.steps,
+        "seconds": history.seconds,
+        "trained_images": len(history.cameras),
+        "megabytes": path.stat().st_size / 1e6,
+        "space": {"centre": list(space.centre), "radius": space.radius, "boxes": space.boxes, "sky": space.sky},
+        "settings": history.settings,
+    }

@@ -1,0 +1,51 @@
+"""The table of methods, and opening what they made."""
+
+import importlib
+from os import PathLike
+from pathlib import Path
+
+import torch
+
+from rayloom.compute import devices
+from rayloom.errors import RayloomError
+from rayloom.progress import log
+from rayloom.scene import model_file
+from rayloom.scene.scene import Scene, stored_origin
+from rayloom.training import settings
+from rayloom.training.stages import Method
+
+METHODS = {  # each module has a METHOD, and is imported only when it is used
+    "ngp": "rayloom.methods.ngp",
+}
+
+FilePath = str | PathLike[str]
+Device = str | torch.device | None
+
+
+def find_method(name: str) -> Method:
+    if name not in METHODS:
+        raise RayloomError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
+    return importlib.import_module(METHODS[name]).METHOD
+
+
+def choose_device(name: Device) -> torch.device:
+    if name is None and (reason := devices.unused_gpu()):
+        log.warning("using the CPU: %s", reason)
+    return devices.choose(name)
+
+
+def load(path: FilePath, *, device: Device = None) -> Scene:
+    """Opens a model file on `device`: "cpu", "cuda" or "cuda:N", and the best one by default."""
+    return open_scene(Path(path), model_file.read(Path(path)), choose_device(device))
+
+
+def open_scene(path: Path, contents: model_file.Contents, device: torch.device) -> Scene:
+    with model_file.understanding(path):
+        space, history = stored_origin(contents)
+        try:
+            method = find_method(history.method)
+            history.settings = settings.checked(method.settings, history.settings)
+        except RayloomError as error:
+            cause = str(error).partition(";")[0]
+            raise RayloomError(f"{path}: cannot be opened, because {cause}; a newer Rayloom may open it") from error
+        return method.restore(history, space, contents.tensors, device)

@@ -1,0 +1,95 @@
+"""Rendering many cameras to files."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import ImageColor
+
+from rayloom.api.models import FilePath
+from rayloom.compute import devices, threads
+from rayloom.errors import RayloomError
+from rayloom.export.frames import Frame, write_frames
+from rayloom.files import check_free
+from rayloom.geometry import paths
+from rayloom.geometry.cameras import Camera
+from rayloom.progress import Progress, Status, silent
+from rayloom.scene.metrics import to_bytes
+from rayloom.scene.scene import Colour, Picture, Scene
+
+MAX_ORBIT_FRAMES = 100_000
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """`ms_per_frame` is the mean after a warm-up, without writing files."""
+
+    frames: int
+    ms_per_frame: float
+
+
+def orbit(scene: Scene, frames: int = 120) -> list[Camera]:
+    """A level loop around what the scene's training cameras looked at, at their size."""
+    if frames > MAX_ORBIT_FRAMES:
+        raise RayloomError(f"an orbit cannot have {frames} frames; choose at most {MAX_ORBIT_FRAMES}")
+    return paths.orbit(scene.history.cameras, frames)
+
+
+def _colour(name: str) -> Colour | None:
+    if name.lower() == "transparent":
+        return None
+    try:
+        red, green, blue = ImageColor.getrgb(name)  # type: ignore[misc]
+    except ValueError:
+        raise RayloomError(
+            f"{name!r} is no background; give a colour such as white or #336699, or transparent"
+        ) from None
+    return min(red / 255, 1), min(green / 255, 1), min(blue / 255, 1)
+
+
+def _frame(picture: Picture, *, transparent: bool) -> Frame:
+    rgb = torch.cat([picture.rgb, picture.opacity[..., None]], -1) if transparent else picture.rgb
+    return Frame._make(None if part is None else part.cpu().numpy() for part in (to_bytes(rgb), *picture[2:]))
+
+
+def render(
+    scene: Scene,
+    cameras: Sequence[Camera],
+    output: FilePath,
+    *,
+    channels: Sequence[str] = ("rgb",),
+    background: str = "white",
+    fps: int = 30,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Rendered:
+    """Writes one frame for each camera: into a folder, as 00000.png and so on, or to a video if it ends in .mp4.
+
+    Args:
+        channels: any of "rgb", "depth" and "normal".
+        background: a CSS colour, or "transparent".
+        force: replace an existing output.
+    """
+    check_free(Path(output), force=force)
+    colour, seconds = _colour(background), []
+
+    def picture(camera: Camera) -> Picture:
+        began = time.perf_counter()
+        result = scene.render(camera, background=colour, normals="normal" in channels)
+        devices.wait(scene.device)
+        seconds.append(time.perf_counter() - began)
+        return result
+
+    def frames() -> Iterator[Frame]:
+        for index, camera in enumerate(cameras):
+            if index == 0:
+                picture(camera)  # compiles kernels and allocates buffers
+                seconds.clear()
+            yield _frame(picture(camera), transparent=colour is None)
+            progress(Status("rendering", (index + 1) / len(cameras), f"{index + 1} frames"))
+
+    with threads.exclusive():
+        count = write_frames(frames(), Path(output), channels=channels, fps=fps)
+    return Rendered(count, 1000 * sum(seconds) / count)

@@ -1,0 +1,144 @@
+"""From a capture to a trained scene."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
+from rayloom.captures.capture import Capture, View
+from rayloom.compute import devices, threads
+from rayloom.errors import DivergedError, RayloomError
+from rayloom.files import check_free
+from rayloom.progress import Progress, Status, log, silent
+from rayloom.scene.scene import History, Scene
+from rayloom.training.bounds import Bounds
+from rayloom.training.checkpoint import Checkpoint, checkpoint_path, write_checkpoint
+from rayloom.training.loop import Loop, deferred_interrupt
+from rayloom.training.photos import Photos
+from rayloom.training.settings import checked
+from rayloom.training.stages import MAX_SEED, Budget, Job
+
+_TYPICAL_PIXELS = 64e6  # 100 photographs of 800×800
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended training early. `scene` is usable, and was saved if there is an output."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+
+
+def train(
+    capture: Capture,
+    *,
+    method: str = "ngp",
+    seconds: float | None = None,
+    steps: int | None = None,
+    settings: Mapping[str, float | str] | None = None,
+    seed: int = 0,
+    device: Device = None,
+    output: FilePath | None = None,
+    resume: bool = False,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Scene:
+    """Trains on the capture's views that are not held out.
+
+    Args:
+        seconds, steps: the budget, which the schedule adapts to. Seconds count optimisation only. With neither, it
+            suits the device and the capture.
+        settings: changes to the method's defaults.
+        output: where to save the model. A checkpoint is kept beside it until training ends.
+        resume: go on from that checkpoint, with the budget, settings and views that it began with.
+        force: replace an existing output.
+
+    Raises:
+        RayloomError: for bad input; `DivergedError`, if training fails.
+        Interrupted: after Ctrl-C.
+    """
+    budget = None if seconds is None and steps is None else Budget(seconds, steps)
+    changes, where = checked(find_method(method).settings, settings or {}), choose_device(device)
+    if not (isinstance(seed, int) and 0 <= seed <= MAX_SEED):
+        raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
+    model = None if output is None else Path(output)
+    saved = _checkpoint_to_resume(model, resume=resume, force=force)
+    if model and resume and saved is None and model.exists():
+        log.warning("%s is already finished", model)
+        return load(model, device=where)
+
+    with threads.exclusive():
+        views = saved.views_in(capture) if saved else capture.training
+        if not views:
+            raise RayloomError(f"{capture.source}: all of its images are held out; leave some to train on")
+        photos = Photos(views, where, progress)
+        progress(Status("preparing", 0, "the first run compiles kernels"))
+        if saved:
+            if (budget or saved.budget) != saved.budget or not changes.items() <= saved.history.settings.items():
+                log.warning("resuming with the budget (%s) and the settings that training began with", saved.budget)
+            loop, job = _resume(saved, photos)
+        else:
+            loop, job = _begin(method, changes, photos, budget, seed)
+        progress(Status("preparing", 1))
+        return _run(loop, job, views, model, progress)
+
+
+def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> Checkpoint | None:
+    if resume and (model is None or force):
+        raise RayloomError("--resume needs the output that training began with, and cannot be used with --force")
+    if model is None:
+        return None
+    check_free(model, force=force or resume)
+    if model.is_dir():
+        raise RayloomError(f"{model}: is a folder; name a file, such as scene.rayloom")
+    path = checkpoint_path(model)
+    if path.exists() and not (resume or force):
+        raise RayloomError(f"{path}: holds unfinished training; go on with --resume, or start anew with --force")
+    return Checkpoint(path) if resume and path.exists() else None
+
+
+def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
+    size = min(max(math.sqrt(len(photos.pixels) / _TYPICAL_PIXELS), 0.25), 2)
+    return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
+
+
+def _begin(name: str, changes: dict[str, float], photos: Photos, budget: Budget | None, seed: int) -> tuple[Loop, Job]:
+    method, bounds = find_method(name), Bounds(photos)
+    space = bounds.space()
+    job = Job(photos, bounds, space, budget or _default_budget(photos, bounded=space.bounded), seed)
+    scene = method.create(History(name, dataclasses.asdict(method.defaults(job)) | changes, photos.cameras), job)
+    return Loop(scene, method.stages(scene, job), job.budget), job
+
+
+def _resume(saved: Checkpoint, photos: Photos) -> tuple[Loop, Job]:
+    job = Job(photos, Bounds(photos), saved.space, saved.budget, saved.seed, resuming=True)
+    scene = open_scene(saved.path, saved.contents, photos.device)
+    loop = Loop(scene, find_method(scene.history.method).stages(scene, job), job.budget, saved.stage)
+    saved.restore(loop, photos)
+    return loop, job
+
+
+def _run(loop: Loop, job: Job, views: Sequence[View], model: Path | None, progress: Progress) -> Scene:
+    def checkpoint() -> None:
+        if model:
+            write_checkpoint(checkpoint_path(model), loop, job, views)
+
+    with deferred_interrupt() as stop:
+        try:
+            loop.run(stop, checkpoint, progress)
+            loop.scene.contents()  # raises if a value is not finite
+        except DivergedError:
+            if model and loop.scene.history.seconds < 60:  # too young to be worth blocking the next attempt
+                checkpoint_path(model).unlink(missing_ok=True)
+            raise
+        finished = job.budget.spent(loop.scene.history) >= 1
+        if not finished:
+            checkpoint()
+        if model:
+            loop.scene.save(model)
+        if model and finished:
+            checkpoint_path(model).unlink(missing_ok=True)
+    if not finished:
+        raise Interrupted(loop.scene)
+    return loop.scene

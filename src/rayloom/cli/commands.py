@@ -1,0 +1,170 @@
+"""The commands. They reach the library through `rayloom`'s lazy names, so that --help imports nothing heavy."""
+
+import dataclasses
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+import rayloom
+from rayloom.progress import log, progress_bars
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+_device = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: the best one]")
+_downscale = click.option(
+    "--downscale", type=click.FloatRange(1, 1e4), default=1, metavar="K", help="Divide each side of the images by K."
+)
+_force = click.option("--force", is_flag=True, help="Replace an existing output.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+_seconds = click.option("--seconds", type=float, metavar="S", help="Optimise for S seconds.  [default: as suits]")
+
+
+def _print(result: dict[str, Any], as_json: bool, text: str) -> None:
+    click.echo(json.dumps(result) if as_json else text)
+
+
+def _noted(capture: "rayloom.Capture") -> "rayloom.Capture":
+    for note in capture.notes:
+        log.warning("%s", note)
+    return capture
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="rayloom")
+def commands() -> None:
+    """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
+
+
+@commands.command()
+@click.option("-o", "--output", type=_PATH, default="rayloom-demo", show_default=True, metavar="DIR")
+@_seconds
+@_device
+@_force
+@_json
+def demo(output: Path, as_json: bool, **options: Any) -> None:
+    """Generate a scene, train on it, and leave pictures and a video."""
+    with progress_bars() as progress:
+        result = rayloom.demo(output, progress=progress, **options)
+    text = f"{result.psnr:.1f} dB on unseen views after {result.seconds:.0f} s. Open {output / 'orbit.mp4'}"
+    _print(dataclasses.asdict(result), as_json, text)
+
+
+@commands.command()
+@click.argument("capture", type=_PATH)
+@click.option("-o", "--output", type=_PATH, required=True, metavar="MODEL", help="The model file to write.")
+@click.option("--method", default="ngp", show_default=True, metavar="NAME", help="rayloom info lists them.")
+@_seconds
+@click.option("--steps", type=int, metavar="N", help="Optimise for N steps instead.")
+@_downscale
+@click.option("--hold-out", type=int, metavar="K", help="Keep every K-th image for eval, if there is no split.")
+@click.option("--set", "changes", multiple=True, metavar="NAME=VALUE", help="Change a setting of the method.")
+@click.option("--seed", type=int, default=0, metavar="N")
+@click.option("--resume", is_flag=True, help="Go on from the checkpoint beside MODEL.")
+@_device
+@_force
+@_json
+def train(
+    capture: Path,
+    output: Path,
+    downscale: float,
+    hold_out: int | None,
+    changes: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train a scene on a capture: a folder of images with cameras."""
+    began = time.perf_counter()
+    if broken := [change for change in changes if "=" not in change]:
+        raise click.BadParameter(f"{broken[0]!r} is not NAME=VALUE.", param_hint="'--set'")
+    settings = {name: value for name, _, value in (change.partition("=") for change in changes)}
+    loaded = rayloom.load_capture(capture).downscaled(downscale)
+    loaded = _noted(loaded if hold_out is None else loaded.holding_out(hold_out))
+    try:
+        with progress_bars() as progress:
+            history = rayloom.train(loaded, output=output, settings=settings, progress=progress, **options).history
+    except rayloom.Interrupted as stop:
+        log.warning("stopped after %d steps and saved %s; go on with --resume", stop.scene.history.steps, output)
+        raise
+    result = {"steps": history.steps, "seconds": history.seconds, "total_seconds": time.perf_counter() - began}
+    text = "{steps} steps in {seconds:.1f} s; this run took {total_seconds:.1f} s with loading and compiling"
+    _print(result, as_json, f"Saved {output}: {text.format(**result)}")
+
+
+@commands.command("eval")
+@click.argument("model", type=_PATH)
+@click.argument("capture", type=_PATH)
+@_downscale
+@_device
+@_json
+def evaluate(model: Path, capture: Path, downscale: float, device: str | None, as_json: bool) -> None:
+    """Score a model on the views that it was not trained on."""
+    scene, loaded = rayloom.load(model, device=device), _noted(rayloom.load_capture(capture).downscaled(downscale))
+    with progress_bars() as progress:
+        scores = rayloom.evaluate(scene, loaded, progress=progress)
+    lpips = "" if scores.lpips is None else f"  LPIPS {scores.lpips:.4f}"
+    text = f"PSNR {scores.psnr:.2f} dB  SSIM {scores.ssim:.4f}{lpips}  ({scores.views} views)"
+    _print(dataclasses.asdict(scores), as_json, text)
+
+
+@commands.command()
+@click.argument("model", type=_PATH)
+@click.option("--cameras", type=_PATH, metavar="FILE", help="A camera file, such as transforms_test.json.")
+@click.option("--orbit", is_flag=True, help="Circle the scene instead.")
+@click.option("--frames", type=int, metavar="N", help="The length of the orbit.  [default: 120]")
+@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR|FILE.mp4")
+@_downscale
+@click.option("--background", default="white", show_default=True, metavar="COLOUR", help="Or transparent.")
+@click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal.")
+@click.option("--fps", type=int, default=30, show_default=True, metavar="N", help="Of a video.")
+@_device
+@_force
+@_json
+def render(
+    model: Path,
+    cameras: Path | None,
+    orbit: bool,
+    frames: int | None,
+    output: Path,
+    downscale: float,
+    channels: str,
+    device: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Render a model to pictures or a video."""
+    if orbit == (cameras is not None) or (frames is not None and not orbit):
+        raise click.UsageError("Give either --cameras FILE, or --orbit with an optional --frames N.")
+    scene = rayloom.load(model, device=device)
+    path = rayloom.load_cameras(cameras) if cameras else rayloom.orbit(scene, *([] if frames is None else [frames]))
+    path, names = [camera.downscaled(downscale) for camera in path], [name.strip() for name in channels.split(",")]
+    with progress_bars() as progress:
+        result = rayloom.render(scene, path, output, channels=names, progress=progress, **options)
+    _print(
+        dataclasses.asdict(result),
+        as_json,
+        f"Wrote {output}: {result.frames} frames, {result.ms_per_frame:.1f} ms each",
+    )
+
+
+@commands.command()
+@click.argument("path", type=_PATH, required=False, metavar="[CAPTURE|MODEL]")
+@_json
+def info(path: Path | None, as_json: bool) -> None:
+    """Describe a capture, a model, or this machine."""
+    facts = rayloom.info(path)
+    _print(facts, as_json, "\n".join(_lines(facts)))
+
+
+def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:
+    lines = []
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            lines += [f"{indent}{name}:", *_lines(value, indent + "  ")]
+        elif values := value if isinstance(value, list) else [value]:
+            lines.append(
+                f"{indent}{name}: " + ", ".join(f"{v:.9g}" if isinstance(v, float) else str(v) for v in values)
+            )
+    return lines

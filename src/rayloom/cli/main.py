@@ -1,0 +1,46 @@
+"""The entry point: every failure that a user can fix becomes one line and exit status 2."""
+
+import logging
+import sys
+from typing import NoReturn
+
+import click
+
+from rayloom.cli.commands import commands
+from rayloom.errors import RayloomError
+from rayloom.progress import log
+
+MISTAKE, INTERRUPTED = 2, 130
+
+
+def _say(message: str) -> None:
+    """On one line, and with no control codes, whatever a file's name holds."""
+    click.echo("rayloom: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in message), err=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
+
+
+def run(arguments: list[str]) -> int:
+    log.addHandler(notes := _Notes())
+    try:
+        commands.main(arguments or ["--help"], prog_name="rayloom", standalone_mode=False)
+    except click.UsageError as error:
+        _say(f"{error.format_message()} See {error.ctx.command_path if error.ctx else 'rayloom'} --help.")
+    except RayloomError as error:
+        _say(str(error))
+    except MemoryError:
+        _say("there is not enough memory; use --downscale, or smaller settings")
+    except click.Abort:
+        return INTERRUPTED
+    else:
+        return 0
+    finally:
+        log.removeHandler(notes)
+    return MISTAKE
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

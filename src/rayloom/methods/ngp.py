@@ -1,0 +1,204 @@
+"""Instant-NGP (Müller, Evans, Schied and Keller, 2022): a hash encoding, read by two tiny networks."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rayloom.compute import devices
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer
+from rayloom.compute.mlp.choice import evaluator
+from rayloom.compute.mlp.network import MAX_WIDTH, Layer, Network, Output
+from rayloom.encodings.hash_grid import HashGrid
+from rayloom.geometry.harmonics import HARMONICS, harmonics
+from rayloom.geometry.rays import Rays
+from rayloom.geometry.space import Space, to_unit_cube
+from rayloom.scene.model_file import expect
+from rayloom.scene.protocols import Samples, Shading
+from rayloom.scene.scene import History
+from rayloom.training.bounds import pixels_across
+from rayloom.training.optimiser import Parameter
+from rayloom.training.settings import setting
+from rayloom.training.stages import Job, Method, Stage
+from rayloom.training.volume_trainer import VolumeSettings, VolumeTrainer
+from rayloom.volume.marcher import Marcher
+from rayloom.volume.tracer_gradient import SampleGradients
+from rayloom.volume.volume_scene import VolumeScene
+
+_GEOMETRY_WIDTH = 16
+_SHORT_RUN = 50e6  # samples: ten seconds on two cores, which the settings' own defaults suit
+
+
+@dataclass(frozen=True)
+class Settings(VolumeSettings):
+    levels: int = setting(8, 1, 32, "hash levels, L")
+    features: int = setting(4, 1, 8, "features in each level, F")
+    log2_entries: int = setting(17, 8, 22, "table rows for each level, as a power of two, T")
+    coarsest: int = setting(32, 2, 2**16, "vertices across the coarsest level")
+    finest: int = setting(512, 2, 2**16, "vertices across the finest level")
+    width: int = setting(64, 4, MAX_WIDTH, "of the hidden layers")
+    colour_layers: int = setting(1, 1, 4, "hidden layers in the colour network")
+
+    def hash_grid(self) -> HashGrid:
+        names = ("levels", "features", "log2_entries", "coarsest", "finest")
+        return HashGrid(3, **{name: getattr(self, name) for name in names})
+
+    def network(self) -> Network:
+        """Features → geometry, whose first value is the log of the density; geometry and direction → colour."""
+        features, direction, hidden, geometry = range(4)
+        layers = [Layer((features,), self.width), Layer((hidden,), _GEOMETRY_WIDTH, relu=False)]
+        sources: tuple[int, ...] = (geometry, direction)
+        for _ in range(self.colour_layers):
+            layers.append(Layer(sources, self.width))
+            sources = (direction + len(layers),)
+        layers.append(Layer(sources, 3, relu=False))
+        outputs = (Output(geometry, 1, "exp"), Output(direction + len(layers), 3, "sigmoid"))
+        return Network((self.levels * self.features, HARMONICS), tuple(layers), outputs)
+
+
+@kernel
+def place_in_grid(point: int, positions: Buffer, bounded: bool, unit: Buffer) -> None:
+    unit[point] = to_unit_cube(positions[point], bounded)
+
+
+@kernel
+def prepare_samples(sample: int, rays: Rays, samples: Samples, bounded: bool, unit: Buffer, directions: Buffer) -> None:
+    unit[sample] = to_unit_cube(samples.position[sample], bounded)
+    directions[sample] = harmonics(rays.direction[samples.ray[sample]])
+
+
+@kernel
+def drain(index: int, source: Buffer, target: Buffer) -> None:
+    target[index] += source[index]
+    source[index] = 0.0
+
+
+class HashField:
+    channels = 3
+
+    def __init__(self, settings: Settings, space: Space, table: Tensor, weights: Tensor, device: torch.device) -> None:
+        self.grid, self.bounded = settings.hash_grid(), space.bounded
+        self.table, self.weights = table.to(device, devices.compact_float(device)), weights.to(device, torch.float32)
+        self.network = evaluator(settings.network(), self.weights)
+        self.network.load()
+        self.recordable = self.network.recordable
+
+    def density(self, positions: Tensor) -> Tensor:
+        density, size = positions.new_empty(len(positions)), 2**20 if devices.is_gpu(positions.device) else 2**15
+        unit = positions.new_empty(min(len(positions), size), 3)
+        features = self.table.new_empty(len(unit), self.grid.width)
+        for points, result in zip(positions.contiguous().split(size), density.split(size), strict=True):
+            place_in_grid(len(points), points, self.bounded, unit)
+            self.grid.encode(len(points), self.table, unit, features)
+            self.network.forward(len(points), (features, None), (result, None))
+        return density
+
+    def shader(self, rays: Rays, samples: Samples, shading: Shading) -> "HashShader":
+        return HashShader(self, rays, samples, shading)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"table": self.table, "weights": self.weights}
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, Parameter]:
+        d_table = torch.zeros_like(self.table, dtype=devices.gradient_float(self.table.device))
+        return Parameter(self.table, d_table, is_table=True), Parameter(self.weights, torch.zeros_like(self.weights))
+
+    def collect(self, parts: Sequence[tuple["HashShader", SampleGradients]]) -> None:
+        table, weights = self.parameters
+        batches = [(found.span, shader.unit, found.sample, shader.d_features) for shader, found in parts]
+        self.grid.add_table_gradient(batches, table.gradient)
+        rows = len(self.weights) // math.gcd(len(self.weights), devices.widest_vector(self.weights.device))
+        for shader, _ in parts:
+            drain(rows, shader.d_weights.view(rows, -1), weights.gradient.view(rows, -1))
+
+    def after_update(self) -> None:
+        self.network.load()
+
+
+class HashShader:
+    def __init__(self, field: HashField, rays: Rays, samples: Samples, shading: Shading) -> None:
+        self.field, self.rays, self.samples, self.shading = field, rays, samples, shading
+        self.unit = torch.empty_like(samples.position)
+        self.inputs = tuple(field.table.new_empty(len(self.unit), width) for width in (field.grid.width, HARMONICS))
+
+    def shade(self, span: Tensor) -> None:
+        field, (features, directions) = self.field, self.inputs
+        prepare_samples(span, self.rays, self.samples, field.bounded, self.unit, directions)
+        field.grid.encode(span, field.table, self.unit, features)
+        field.network.forward(span, self.inputs, self.shading)
+
+    @cached_property
+    def d_features(self) -> Tensor:
+        return torch.empty_like(self.inputs[0])
+
+    @cached_property
+    def d_weights(self) -> Tensor:
+        return torch.zeros_like(self.field.weights)
+
+    def backward(self, gradients: SampleGradients) -> None:
+        span, rows, d_shading = gradients
+        self.field.network.backward(span, rows, self.inputs, d_shading, (self.d_features, None), self.d_weights)
+
+
+def _defaults(job: Job) -> Settings:
+    """Detail that a run has too few samples to learn is only noise, so sizes follow the budget, up to the pixels."""
+    device, bounded, base = job.photos.device, job.space.bounded, Settings()
+    gpu, detail = devices.is_gpu(device), 1.5 * pixels_across(job.space, job.photos)
+    batch = 2**17 if gpu else max(base.batch, 2**12 * devices.workers(device))
+    samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * devices.sample_rate(device)
+    length = samples / _SHORT_RUN
+    steps_across = min(base.steps_across * length**0.32 * (1 if bounded else 0.55), detail, 2048)
+    finest = min(base.finest * length**0.25 * (1 if bounded else 1.5), detail, 4096) * (1 if bounded else 2)
+    grid = min(256 if gpu else 128 if length < 6 else 192, max(steps_across, 64)) / (1 if bounded else 2)
+    if not job.budget.steps:
+        batch = min(max(batch if gpu else batch // 2, round(base.batch * length**0.7)), 2**19)
+    return Settings(
+        batch=batch,
+        steps_across=max(round(steps_across), 32),
+        grid=16 * max(round(grid / 16), 4),
+        log2_entries=19 if gpu else 16 + sum(length > mark for mark in (0.4, 6, 25)),  # a CPU's cache is the limit
+        coarsest=32 if bounded and finest > 256 else 16,
+        finest=max(round(finest), 32),
+        width=64 if gpu or length > 2 else 32,
+        colour_layers=2 if gpu or length > 8 else 1,
+    )
+
+
+def _scene(
+    history: History, space: Space, table: Tensor, weights: Tensor, device: torch.device
+) -> VolumeScene[HashField, Marcher]:
+    settings = Settings(**history.settings)
+    field = HashField(settings, space, table, weights, device)
+    marcher = Marcher(field, space, device, resolution=settings.grid, step=2 / settings.steps_across)
+    return VolumeScene(field, marcher, space, history, device)
+
+
+def _create(history: History, job: Job) -> VolumeScene[HashField, Marcher]:
+    settings, generator = Settings(**history.settings), torch.Generator().manual_seed(job.seed)
+    table, weights = settings.hash_grid().initial_table(generator), settings.network().initial_weights(generator)
+    return _scene(history, job.space, table, weights, job.photos.device)
+
+
+def _restore(
+    history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device
+) -> VolumeScene[HashField, Marcher]:
+    settings = Settings(**history.settings)
+    table, weights = (
+        expect(tensors, "table", *settings.hash_grid().shape),
+        expect(tensors, "weights", settings.network().size),
+    )
+    scene = _scene(history, space, table, weights, device)
+    scene.sampler.restore(tensors)
+    return scene
+
+
+def _stages(scene: VolumeScene[HashField, Marcher], job: Job) -> list[Stage]:
+    return [Stage(1, lambda: VolumeTrainer(scene.field, scene.sampler, Settings(**scene.history.settings), job))]
+
+
+METHOD = Method("Instant-NGP: a hash grid and two tiny networks", Settings, _defaults, _create, _restore, _stages)

@@ -1,0 +1,129 @@
+"""A scene maps rays to pixels. Here those become pictures, in the user's coordinates and units."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, dot, vector
+from rayloom.errors import DivergedError, RayloomError
+from rayloom.geometry.cameras import Camera
+from rayloom.geometry.rays import Rays, camera_rays
+from rayloom.geometry.space import Space
+from rayloom.scene import model_file
+from rayloom.scene.protocols import Pixels
+
+MAX_PICTURE_PIXELS = 2**27
+WHITE = (1.0, 1.0, 1.0)
+
+Colour = tuple[float, float, float]
+
+
+class Picture(NamedTuple):
+    """float32 tensors on the scene's device.
+
+    Attributes:
+        rgb: (height, width, 3) sRGB from 0 to 1, over the background; with none, the colour that `opacity` covers.
+        opacity: (height, width).
+        depth: (height, width) along the optical axis, in the capture's units; NaN where nothing is hit.
+        normal: (height, width, 3) unit vectors in the capture's axes, zero where nothing is hit; None unless asked for.
+    """
+
+    rgb: Tensor
+    opacity: Tensor
+    depth: Tensor
+    normal: Tensor | None = None
+
+
+@dataclass
+class History:
+    """How a scene came to be. `cameras` are those that it was trained on."""
+
+    method: str
+    settings: dict[str, Any]
+    cameras: Sequence[Camera]
+    steps: int = 0
+    seconds: float = 0.0
+
+
+@kernel
+def develop(ray: int, rays: Rays, pixels: Pixels, axis: Colour, background: Colour | None, picture: Buffer) -> None:
+    colour, light = pixels.colour[ray], pixels.transmittance[ray]
+    if background is None:
+        picture.rgb[ray] = colour / max(1.0 - light, 1e-6)
+    else:
+        picture.rgb[ray] = colour + light * vector(*background)
+    picture.opacity[ray] = 1.0 - light
+    picture.depth[ray] = pixels.distance[ray] * dot(rays.direction[ray], vector(*axis))
+
+
+class Scene(ABC):
+    def __init__(self, space: Space, history: History, device: torch.device) -> None:
+        self.space, self.history, self.device = space, history, device
+
+    @abstractmethod
+    def trace(self, rays: Rays) -> Pixels:
+        """The rays, and the distances that come back, are in normalised space."""
+
+    @abstractmethod
+    def normals(self, points: Tensor, directions: Tensor) -> Tensor:
+        """(points, 3) unit normals at the normalised points where rays with these directions were stopped."""
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Tensor]:
+        """All that its method needs to build it again, beside the settings and the space."""
+
+    def render(self, camera: Camera, *, background: Colour | None = WHITE, normals: bool = False) -> Picture:
+        """One ray through the centre of each pixel. A `background` of None leaves the picture transparent."""
+        if not 0 < min(camera.width, camera.height) <= camera.width * camera.height <= MAX_PICTURE_PIXELS:
+            limit = MAX_PICTURE_PIXELS / 1e6
+            raise RayloomError(f"a {camera.width}x{camera.height} picture is empty or over {limit:.0f} megapixels")
+        rays = camera_rays(camera, self.device, self.space)
+        pixels = self.trace(rays)
+        flat = Picture(*(torch.empty_like(column) for column in pixels))
+        axis = tuple((camera.forward * self.space.radius).tolist())
+        develop(len(flat.rgb), rays, pixels, axis, background and tuple(map(float, background)), flat)
+        if normals:
+            hit = pixels.distance.isfinite()
+            points = rays.origin[hit] + pixels.distance[hit, None] * rays.direction[hit]
+            found = self.normals(points, rays.direction[hit])
+            flat = flat._replace(normal=torch.zeros_like(flat.rgb).index_put_((hit,), found))
+        return Picture._make(
+            None if part is None else part.unflatten(0, (camera.height, camera.width)) for part in flat
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a model file. One that is already there is replaced, but only by a whole file."""
+        model_file.write(Path(path), self.contents())
+
+    def contents(self) -> model_file.Contents:
+        tensors, history = self.tensors(), self.history
+        if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point()):
+            raise DivergedError("the scene holds values that are not finite, and is not saved; train at a lower rate")
+        description = {name: value for name, value in vars(history).items() if name != "cameras"}
+        rows = [[*c.pose.flat, c.width, c.height, c.fx, c.fy, c.cx, c.cy, *c.distortion] for c in history.cameras]
+        cameras = torch.tensor(rows, dtype=torch.float64)
+        return model_file.Contents(
+            description | {"space": dataclasses.asdict(self.space)}, tensors | {"cameras": cameras}
+        )
+
+
+def stored_origin(contents: model_file.Contents) -> tuple[Space, History]:
+    """The part of a model file that is the same for every method."""
+    described = dict(contents.description)
+    space = described.pop("space")
+    described.pop("checkpoint", None)
+    cameras = []
+    for row in contents.tensors["cameras"].tolist():
+        width, height, fx, fy, cx, cy, k1, k2, k3, p1, p2 = row[16:]
+        pose = np.array(row[:16]).reshape(4, 4)
+        cameras.append(Camera(pose, int(width), int(height), fx, fy, cx, cy, (k1, k2, k3, p1, p2)))
+    return Space(**space | {"centre": tuple(space["centre"])}), History(**described, cameras=cameras)

@@ -1,0 +1,100 @@
+"""Drawing pixels where the picture is still wrong, and comparing them with what was rendered."""
+
+from typing import NamedTuple
+
+import torch
+
+from rayloom.compute.devices import compact_float
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import (
+    Buffer,
+    arange,
+    clamp,
+    dot,
+    prefetch,
+    running_sums,
+    sqrt,
+    to_float,
+    to_int,
+    total,
+    uniform,
+    vector,
+    xyz,
+)
+from rayloom.geometry.rays import CameraTable, Rays, aim
+from rayloom.geometry.space import Space
+from rayloom.scene.protocols import Pixels
+from rayloom.training.photos import Layout, Photos, pixel_index, tile_corner
+from rayloom.volume.compositing import Blend
+from rayloom.volume.tracer import DROPPED
+
+LOSS_SCALE = 64.0  # keeps gradients in the middle of float16's range
+
+_CANDIDATES = 16
+_RAYS_PER_VIEW = 4  # neighbours in a batch share a photograph, whose errors are then in the cache
+_FIRST_ERROR, _TYPICAL_ERROR, _LEAST_ERROR = 0.1, 0.02, 0.002
+_ERROR_UPDATE = 0.3
+_HUBER = 0.3
+
+
+class Source(NamedTuple):
+    cameras: CameraTable
+    layout: Layout
+    views: int
+    pixels: Buffer
+    errors: Buffer  # each tile's recent error
+
+    @classmethod
+    def of(cls, photos: Photos, space: Space) -> "Source":
+        errors = torch.where(photos.coverage > 0, _FIRST_ERROR, _FIRST_ERROR / 10).to(compact_float(photos.device))
+        cameras = CameraTable.of(photos.cameras, space, photos.device)
+        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors)
+
+
+class Targets(NamedTuple):
+    """For each drawn ray."""
+
+    pixel: Buffer
+    tile: Buffer
+    backdrop: Buffer  # random, so that transparent pixels can be matched only by empty space
+    tally: Buffer  # its weight in an unbiased mean over pixels, and its squared error times that
+
+    @classmethod
+    def zeros(cls, count: int, device: torch.device) -> "Targets":
+        pixel, tile = (torch.zeros(count, dtype=torch.int32, device=device) for _ in range(2))
+        return cls(pixel, tile, torch.zeros(count, 3, device=device), torch.zeros(count, 2, device=device))
+
+
+@kernel
+def draw_rays(ray: int, source: Source, seed: Buffer, rays: Rays, jitter: Buffer, targets: Targets) -> None:
+    """Keeps one of several random tiles of one photograph, in proportion to its error; this needs no tables."""
+    chance, layout = uniform(seed[0], ray, arange(8)), source.layout
+    view = to_int(uniform(seed[0], -1 - ray // _RAYS_PER_VIEW, arange(1)).x * to_float(source.views))
+    tiles, first = layout.tiles[view], layout.first_tile[view]
+    candidates = to_int(uniform(seed[0], ray, arange(_CANDIDATES) + len(chance)) * (tiles.x * tiles.y))
+    errors = source.errors[candidates + first] + _LEAST_ERROR
+    sums = running_sums(errors)
+    chosen = min(total(sums < chance[0] * sums[_CANDIDATES - 1]), _CANDIDATES - 1)
+    corner, extent = tile_corner(layout, view, candidates[chosen])
+    pixel = corner + to_int(vector(chance[1], chance[2]) * extent)
+    aim(rays, ray, source.cameras, view, pixel)
+    targets.pixel[ray], targets.tile[ray] = pixel_index(layout, view, pixel), first + candidates[chosen]
+    prefetch(source.pixels, targets.pixel[ray])
+    jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
+    targets.tally[ray] = vector(sums[_CANDIDATES - 1] / (to_float(_CANDIDATES) * errors[chosen]), 0.0)
+
+
+@kernel
+def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels: Blend) -> None:
+    """The gradient of the Huber loss. A tile that is drawn more often counts for less, by the root of that."""
+    light, backdrop, tile = pixels.transmittance[ray], targets.backdrop[ray], targets.tile[ray]
+    if light == DROPPED:
+        targets.tally[ray] = 0.0
+        return
+    seen = source.pixels[targets.pixel[ray]] / 255.0
+    error = pixels.colour[ray] - seen.w * xyz(seen) + (light + seen.w - 1.0) * backdrop
+    squared, known = dot(error, error) / 3.0, source.errors[tile]
+    slope = clamp(error, -_HUBER, _HUBER) * (LOSS_SCALE * sqrt(_TYPICAL_ERROR / (known + _LEAST_ERROR)))
+    d_pixels.colour[ray], d_pixels.transmittance[ray] = slope, dot(slope, backdrop)
+    source.errors[tile] = known + _ERROR_UPDATE * (clamp(sqrt(squared), 0.0, 1.0) - known)
+    targets.tally[ray, 1] = targets.tally[ray, 0] * squared

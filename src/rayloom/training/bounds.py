@@ -1,0 +1,169 @@
+"""Where the scene can be, from the cameras and from the photographs' transparency."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, absolute, clamp, dot, largest, to_float, to_int, total, vector
+from rayloom.errors import RayloomError
+from rayloom.geometry.paths import focus
+from rayloom.geometry.rays import CameraTable, Rays, aim, distort
+from rayloom.geometry.space import Space
+from rayloom.training.photos import TILE, Layout, Photos, pixel_index
+from rayloom.volume.occupancy import cell_centres, outside_smaller_boxes
+
+_OPEN_BOXES = 6
+_INNER_SHARE = 0.6  # of the cameras' distance from what they look at: about what they frame
+_SEARCH_RESOLUTION, _SEARCH_PASSES = 48, 3
+_MASK_MISTAKES = 0.04  # the share of photographs whose alpha may wrongly call a place empty
+_WITNESSES = 2**16
+_HALF_DIAGONAL = math.sqrt(3)
+
+
+class Silhouettes(NamedTuple):
+    layout: Layout
+    covered: Buffer  # for each photograph, a summed-area table over its tiles that are not wholly transparent
+    views: int
+    mistakes: int
+
+
+@kernel
+def count_views(
+    cell: int, cameras: CameraTable, silhouettes: Silhouettes, side: int, box: float, counts: Buffer
+) -> None:
+    """How many cameras see the cell; none, if enough of them see nothing where it would be."""
+    centre = (vector(cell // (side * side), cell // side % side, cell % side) + 0.5) * (
+        2.0 * box / to_float(side)
+    ) - box
+    reach, layout = _HALF_DIAGONAL * box / to_float(side), silhouettes.layout
+    seen, empty = 0, 0
+    for view in range(silhouettes.views):
+        offset = centre - cameras.position[view]
+        depth = dot(offset, cameras.forward[view])
+        if depth <= reach:
+            continue
+        point = vector(dot(offset, cameras.right[view]), dot(offset, cameras.down[view])) / depth
+        focal, principal, size = cameras.focal[view], cameras.principal[view], cameras.size[view]
+        radius = focal * (1.0 + 0.5 * point * point) * (reach / (depth - reach))
+        if largest(absolute(point * focal + principal - 0.5 * size) - 0.75 * size - radius) > 0.0:
+            continue  # so far outside that the lens's polynomial could fold it back in
+        pixel = distort(cameras, view, point) * focal + principal
+        if largest(absolute(pixel - 0.5 * size) - 0.5 * size - radius) > 0.0:
+            continue
+        seen += 1
+        if silhouettes.mistakes < silhouettes.views and total((pixel >= radius) & (pixel + radius < size)) == 2:
+            low, high = to_int((pixel - radius) / TILE) - 1, to_int((pixel + radius) / TILE)
+            first, across, covered = layout.first_tile[view], layout.tiles[view].x, 0
+            for row, row_sign in ((high.y, 1), (low.y, -1)):
+                for column, sign in ((high.x, 1), (low.x, -1)):
+                    if row >= 0 and column >= 0:
+                        covered += row_sign * sign * silhouettes.covered[first + row * across + column]
+            empty += 1 if covered == 0 else 0
+            if empty > silhouettes.mistakes:
+                seen = 0
+                break
+    counts[cell] = seen
+
+
+@kernel
+def best_along_ray(
+    ray: int, cameras: CameraTable, picks: Buffer, rays: Rays, side: int, counts: Buffer, best: Buffer
+) -> None:
+    """The largest count in the inner box on the ray through a picked (view, column, row)."""
+    pick = picks[ray]
+    aim(rays, ray, cameras, pick.x, vector(pick.y, pick.z))
+    origin, direction, most = rays.origin[ray], rays.direction[ray], 0
+    nearest = max(-dot(origin, direction) - _HALF_DIAGONAL, 0.0)
+    for step in range(4 * side):
+        position = origin + (nearest + to_float(step) / to_float(side)) * direction
+        if largest(absolute(position)) < 1.0:
+            cell = to_int(clamp((position + 1.0) * (0.5 * to_float(side)), 0, side - 1))
+            most = max(most, counts[(cell.x * side + cell.y) * side + cell.z])
+    best[ray] = most
+
+
+@kernel
+def read_alpha(ray: int, layout: Layout, pixels: Buffer, picks: Buffer, alpha: Buffer) -> None:
+    pick = picks[ray]
+    alpha[ray] = pixels[pixel_index(layout, pick.x, vector(pick.y, pick.z)), 3]
+
+
+class Bounds:
+    """Space carving: nothing lies where no camera looks, or where photographs are transparent."""
+
+    def __init__(self, photos: Photos) -> None:
+        self.photos, views = photos, len(photos.cameras)
+        covered = photos.coverage > 0
+        if not covered.any():
+            raise RayloomError("every training photograph is wholly transparent; check their alpha channel")
+        self.transparent = float(covered.count_nonzero()) < 0.99 * len(covered)
+        if self.transparent:
+            sums = [
+                tiles.cumsum(0, dtype=torch.int32).cumsum(1, dtype=torch.int32) for tiles in photos.by_view(covered)
+            ]
+            table, mistakes = torch.cat([part.flatten() for part in sums]), int(_MASK_MISTAKES * views)
+            self._witnesses = self._pick_covered_pixels()
+        else:
+            table, mistakes = torch.zeros(1, dtype=torch.int32, device=photos.device), views
+        self._silhouettes = Silhouettes(photos.layout, table, views, mistakes)
+
+    def space(self) -> Space:
+        """A tight box around an object on a transparent background; otherwise nested boxes, and a sky if opaque."""
+        centre = focus(self.photos.cameras)
+        distances = [float(np.linalg.norm(camera.position - centre)) for camera in self.photos.cameras]
+        if self.transparent and (box := self._shrink(Space(tuple(centre.tolist()), 2 * max(distances)))):
+            return box
+        radius = _INNER_SHARE * float(np.median(distances))
+        return Space(tuple(centre.tolist()), radius, _OPEN_BOXES, sky=not self.transparent)
+
+    def possible_cells(self, space: Space, side: int) -> Tensor:
+        """(boxes, side, side, side), true where something may be."""
+        cameras = CameraTable.of(self.photos.cameras, space, self.photos.device)
+        counts = torch.empty(space.boxes, side, side, side, dtype=torch.int32, device=self.photos.device)
+        for box in range(space.boxes):
+            count_views(side**3, cameras, self._silhouettes, side, 2.0**box, counts[box].view(-1))
+        fewest = self._fewest_views(cameras, counts[0]) if space.bounded and self.transparent else 1
+        return outside_smaller_boxes(counts >= fewest)
+
+    def _shrink(self, space: Space) -> Space | None:
+        """None if the silhouettes do not close around anything."""
+        for attempt in range(_SEARCH_PASSES):
+            cells = self.possible_cells(space, _SEARCH_RESOLUTION).nonzero()
+            if not len(cells):
+                return None
+            low, high = cell_centres(torch.stack(cells.aminmax(dim=0)), _SEARCH_RESOLUTION).double().cpu().numpy()
+            half_cell = 1 / _SEARCH_RESOLUTION
+            if attempt == 0 and max(-low.min(), high.max()) > 1 - 2 * half_cell:
+                return None
+            centre = np.array(space.centre) + space.radius * (low + high) / 2
+            space = Space(tuple(centre.tolist()), space.radius * float((high - low).max() / 2 + half_cell))
+        return space
+
+    def _fewest_views(self, cameras: CameraTable, counts: Tensor) -> int:
+        """Places behind the object that only a few cameras see escape carving. Every covered pixel shows a surface
+        somewhere on its ray, so places seen far less often than the best on any such ray are not needed."""
+        picks, best = self._witnesses, torch.empty_like(self._witnesses[:, 0])
+        best_along_ray(
+            len(picks), cameras, picks, Rays.empty(len(picks), picks.device), len(counts), counts.view(-1), best
+        )
+        best = best[best > 0]
+        return max(1, int(best.min()) // 2) if len(best) else 1
+
+    def _pick_covered_pixels(self) -> Tensor:
+        photos, generator = self.photos, torch.Generator().manual_seed(0)
+        views = torch.randint(len(photos.cameras), (_WITNESSES,), generator=generator).to(photos.device)
+        pixels = torch.rand(_WITNESSES, 2, generator=generator).to(photos.device) * photos.layout.size[views]
+        picks = torch.cat([views[:, None], pixels], 1).int()
+        alpha = torch.empty(_WITNESSES, dtype=torch.int32, device=photos.device)
+        read_alpha(_WITNESSES, photos.layout, photos.pixels, picks, alpha)
+        return picks[alpha > 0]
+
+
+def pixels_across(space: Space, photos: Photos) -> float:
+    """How many pixels a typical photograph would spend on the inner box's width."""
+    distances = [max(float(np.linalg.norm(space.normalise(camera.position))), 1.0) for camera in photos.cameras]
+    return float(np.median([(c.fx + c.fy) / distance for c, distance in zip(photos.cameras, distances, strict=True)]))

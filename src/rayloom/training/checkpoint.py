@@ -1,0 +1,70 @@
+"""A checkpoint is a model file with the rest of the training state added. It lies beside the model."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayloom.captures.capture import Capture, View
+from rayloom.errors import RayloomError
+from rayloom.scene import model_file
+from rayloom.scene.scene import stored_origin
+from rayloom.training.loop import Loop
+from rayloom.training.photos import Photos
+from rayloom.training.stages import Budget, Job
+
+_FINGERPRINT_STRIDE = 1009  # a prime, so that it visits every column
+
+
+def checkpoint_path(model: Path) -> Path:
+    return model.parent / f"{model.name}.checkpoint"
+
+
+def _fingerprint(photos: Photos) -> int:
+    return zlib.crc32(photos.pixels[::_FINGERPRINT_STRIDE].cpu().numpy().tobytes())
+
+
+def write_checkpoint(path: Path, loop: Loop, job: Job, views: Sequence[View]) -> None:
+    scene, state = loop.scene.contents(), loop.state()
+    plan = {
+        "budget": dataclasses.asdict(job.budget),
+        "seed": job.seed,
+        "views": [view.name for view in views],
+        "fingerprint": _fingerprint(job.photos),
+    }
+    description = scene.description | {"checkpoint": plan | state.description}
+    model_file.write(path, model_file.Contents(description, scene.tensors | state.tensors))
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path, self.contents = path, model_file.read(path)
+        with model_file.understanding(path):
+            self._state: dict[str, Any] = self.contents.description["checkpoint"]
+            self.budget, self.seed, self.stage = (
+                Budget(**self._state["budget"]),
+                self._state["seed"],
+                self._state["stage"],
+            )
+            self.space, self.history = stored_origin(self.contents)
+
+    def views_in(self, capture: Capture) -> list[View]:
+        """The views that training began with, at the size that they had then."""
+        by_name, views = {view.name: view for view in capture.views}, []
+        for name, camera in zip(self._state["views"], self.history.cameras, strict=True):
+            if name not in by_name or not np.allclose(by_name[name].camera.pose, camera.pose, rtol=1e-12):
+                raise self._other_capture()
+            views.append(dataclasses.replace(by_name[name], camera=camera))
+        return views
+
+    def restore(self, loop: Loop, photos: Photos) -> None:
+        if _fingerprint(photos) != self._state["fingerprint"]:
+            raise self._other_capture()
+        with model_file.understanding(self.path):
+            loop.restore(self._state, self.contents.tensors)
+
+    def _other_capture(self) -> RayloomError:
+        return RayloomError(f"{self.path}: was trained on other photographs; give those, or start anew with --force")

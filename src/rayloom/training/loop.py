@@ -1,0 +1,141 @@
+"""The one training loop."""
+
+import itertools
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from rayloom.compute import devices, graphs
+from rayloom.errors import DivergedError
+from rayloom.progress import Progress, Status
+from rayloom.scene import model_file
+from rayloom.scene.scene import Scene
+from rayloom.training.optimiser import Optimiser
+from rayloom.training.stages import Budget, Stage, Trainer
+
+_CHECKPOINT_SECONDS = 5.0
+_CHECKPOINT_SHARE = 0.02  # of the time, at most, on a slow disk
+_SETTLING_STEPS = 256
+_RELAPSE, _NO_GAIN, _SMALL_ERROR = 10.0, 0.8, 1e-3
+
+
+@dataclass
+class Health:
+    """Follows a stage's training error, which must stay finite, fall, and not return."""
+
+    untrained: float = 0.0
+    recent: float = 0.0
+    best: float = 0.0
+    steps: int = 0
+
+    def note(self, error: float, steps: int) -> None:
+        if not math.isfinite(error):
+            raise _diverged("its error is not finite")
+        if self.steps == 0:
+            self.untrained = self.recent = self.best = error
+        self.steps += steps
+        self.recent += (error - self.recent) * min(1.0, max(steps / 64, 4 * steps / self.steps))
+        self.best = min(self.best, self.recent)
+        if self.steps > _SETTLING_STEPS and self.recent > _SMALL_ERROR:
+            if self.recent > _NO_GAIN * self.untrained:
+                raise _diverged("it fits the photographs no better than at the start")
+            if self.recent > _RELAPSE * self.best:
+                raise _diverged(f"its error rose from {self.best:.2g} to {self.recent:.2g}")
+
+    @property
+    def psnr(self) -> float:
+        return -10 * math.log10(max(self.recent, 1e-10))
+
+
+def _diverged(symptom: str) -> DivergedError:
+    return DivergedError(f"training diverged ({symptom}) and was not saved; check the poses, or --set a lower rate")
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Within it, Ctrl-C only sets the event, so that it never lands in the middle of a step or a save."""
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+    before = signal.signal(signal.SIGINT, lambda *_: asked.set())
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+class Loop:
+    """Trains a scene through its stages. Building it compiles the current stage, outside the budget."""
+
+    def __init__(self, scene: Scene, stages: Sequence[Stage], budget: Budget, stage: int = 0) -> None:
+        self.scene, self.stages, self.budget = scene, stages, budget
+        shares = [0.0, *itertools.accumulate(each.share for each in stages)]
+        self._marks = [share / shares[-1] for share in shares]
+        self._start(stage)
+
+    def _start(self, stage: int) -> None:
+        self.stage, self.health = stage, Health()
+        self.trainer: Trainer = self.stages[stage].start()
+        self.optimiser = Optimiser(self.trainer.parameters)
+        self._repeat = graphs.repeater(self._step, record=self.trainer.recordable)
+        self._step_seconds = 0.0
+        devices.wait(self.scene.device)
+
+    def _step(self) -> None:
+        self.trainer.step()
+        self.optimiser.step()
+        self.trainer.after_update()
+
+    def run(self, stop: threading.Event, checkpoint: Callable[[], None], progress: Progress) -> None:
+        """Returns when the budget is spent, or soon after `stop` is set."""
+        history, checkpoint_due = self.scene.history, 0.0
+        while (spent := self.budget.spent(history)) < 1 and not stop.is_set():
+            if spent >= self._marks[self.stage + 1]:
+                self._start(self.stage + 1)
+            if (began := time.perf_counter()) >= checkpoint_due:
+                checkpoint()
+                ended = time.perf_counter()
+                checkpoint_due = ended + max(_CHECKPOINT_SECONDS, (ended - began) / _CHECKPOINT_SHARE)
+            self._burst(spent)
+            spent = self.budget.spent(history)
+            detail = f"{self.health.psnr:.1f} dB  {history.steps} steps"
+            progress(Status("training", spent, detail, history.seconds * max(0, 1 / spent - 1)))
+
+    def _burst(self, spent: float) -> None:
+        history, began = self.scene.history, time.perf_counter()
+        first, end = self._marks[self.stage : self.stage + 2]
+        if self.budget.steps:
+            steps_left = end * self.budget.steps - history.steps
+        else:
+            steps_left = (end - spent) * (self.budget.seconds or 0) / max(self._step_seconds, 1e-9)
+        # A stage's first step runs alone, to measure the error that training must beat.
+        steps = max(1, min(self.trainer.burst, math.ceil(steps_left))) if self.health.steps else 1
+        self.optimiser.set_rate(self.trainer.plan((spent - first) / (end - first), history.steps))
+        self._repeat(steps)
+        self.health.note(self.trainer.review(), steps)
+        devices.wait(self.scene.device)
+        seconds = time.perf_counter() - began
+        history.steps, history.seconds = history.steps + steps, history.seconds + seconds
+        self._step_seconds = seconds / steps
+
+    def state(self) -> model_file.Contents:
+        tensors = _prefixed("optimiser", self.optimiser.state()) | _prefixed("trainer", self.trainer.state())
+        return model_file.Contents({"stage": self.stage, "health": asdict(self.health)}, tensors)
+
+    def restore(self, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        self.health = Health(**description["health"])
+        for name, tensor in _prefixed("optimiser", self.optimiser.state()).items():
+            tensor.copy_(model_file.expect(tensors, name, *tensor.shape))
+        self.trainer.restore({name.removeprefix("trainer."): tensor for name, tensor in tensors.items()})

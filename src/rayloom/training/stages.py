@@ -1,0 +1,100 @@
+"""What the training loop knows of a method."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from rayloom.errors import RayloomError
+from rayloom.geometry.space import Space
+from rayloom.scene.scene import History, Scene
+from rayloom.training.bounds import Bounds
+from rayloom.training.optimiser import Parameter
+from rayloom.training.photos import Photos
+
+MAX_SECONDS, MAX_STEPS, MAX_SEED = 30 * 86400, 10**9, 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Seconds of optimisation, or steps."""
+
+    seconds: float | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.seconds is None) == (self.steps is None):
+            raise RayloomError("a budget is either seconds or steps; give only one of them")
+        if self.seconds is not None and not 0 < self.seconds <= MAX_SECONDS:
+            raise RayloomError(f"cannot train for {self.seconds} seconds; choose more than 0, up to {MAX_SECONDS}")
+        if self.steps is not None and not (isinstance(self.steps, int) and 0 < self.steps <= MAX_STEPS):
+            raise RayloomError(f"cannot train for {self.steps} steps; choose a whole number from 1 to {MAX_STEPS}")
+
+    def spent(self, history: History) -> float:
+        """The share of it that a scene has had."""
+        return history.steps / self.steps if self.steps else history.seconds / (self.seconds or 1)
+
+    def __str__(self) -> str:
+        return f"{self.steps} steps" if self.steps else f"{self.seconds:g} s"
+
+
+class Job(NamedTuple):
+    """What a method is given to train on."""
+
+    photos: Photos
+    bounds: Bounds
+    space: Space
+    budget: Budget
+    seed: int
+    resuming: bool = False  # the scene comes from a checkpoint, and the trainer's `restore` will follow
+
+
+class Trainer(Protocol):
+    """One stage at work. The loop runs bursts of (`step`, the optimiser, `after_update`), between `plan` and `review`."""
+
+    parameters: Sequence[Parameter]
+    burst: int  # the most steps in one burst
+    recordable: bool  # whether `step` and `after_update` only launch kernels, and so can be one graph
+
+    def plan(self, progress: float, steps: int) -> float:
+        """Prepares a burst, `progress` (0 to 1) into the stage and `steps` into training. Returns the learning rate."""
+
+    def step(self) -> None:
+        """Adds one batch's gradient to the parameters'."""
+
+    def after_update(self) -> None: ...
+
+    def review(self) -> float:
+        """Learns from a burst. Returns its mean squared error on the photographs."""
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint needs, beside the scene and the optimiser."""
+
+    def restore(self, state: Mapping[str, Tensor]) -> None: ...
+
+
+class Stage(NamedTuple):
+    """`start` is called when the stages before have had their `share` of the budget."""
+
+    share: float
+    start: Callable[[], Trainer]
+
+
+class Method(NamedTuple):
+    """A way to make scenes.
+
+    Attributes:
+        settings: a frozen dataclass of `setting`s.
+        defaults: the settings that suit a job.
+        create: an untrained scene. Its history holds the settings, as it does for `restore` and `stages`.
+        restore: a scene from stored tensors; raises ValueError if they do not fit.
+    """
+
+    summary: str
+    settings: type
+    defaults: Callable[[Job], Any]
+    create: Callable[[History, Job], Scene]
+    restore: Callable[[History, Space, Mapping[str, Tensor], torch.device], Scene]
+    stages: Callable[[Any, Job], list[Stage]]

@@ -1,0 +1,183 @@
+"""Trains a field through the occupancy marcher, on fixed buffers and with no autograd."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rayloom.compute import devices, graphs
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer
+from rayloom.scene.model_file import expect
+from rayloom.scene.protocols import Field
+from rayloom.training.batches import LOSS_SCALE, Source, Targets, compare, draw_rays
+from rayloom.training.optimiser import Parameter
+from rayloom.training.settings import setting
+from rayloom.training.stages import Job
+from rayloom.volume.compositing import Blend
+from rayloom.volume.marcher import Marcher
+from rayloom.volume.marching import MAX_STEPS_ACROSS
+from rayloom.volume.occupancy import MAX_RESOLUTION, Occupancy
+from rayloom.volume.pruning import Pruner
+from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_runs
+
+_SMALLEST_SHARD, _SMALLEST_ROOM = 2**11, 2**14  # samples
+_KEPT_SHARE = 0.4  # of the samples, for the backward pass
+_FAINT_DENSITY = 0.025
+_FIRST_BATCH_SHARE = 0.25
+_WARM_UP_STEPS, _DECAY_SHARE, _LAST_RATE_SHARE = 64, 0.5, 0.01
+_DISTORTION_WARM_UP_STEPS = 256
+_FIRST_PRUNING, _FIRST_REFINEMENT, _LONGEST_PRUNING_INTERVAL = 64, 256, 1024  # steps
+_DENSITY_DECAY, _EXPLORED_SHARE = 0.7, 0.02
+
+
+@dataclass(frozen=True)
+class VolumeSettings:
+    rate: float = setting(0.01, 1e-6, 1e3, "the highest learning rate")
+    batch: int = setting(2**14, 2**8, 2**21, "samples in each of the last steps; the first have a quarter")
+    steps_across: int = setting(360, 8, MAX_STEPS_ACROSS, "samples across the inner box, in the end")
+    grid: int = setting(128, 16, MAX_RESOLUTION, "occupancy cells across each box", multiple=16)
+    threshold: float = setting(0.02, 0, 1, "a cell is pruned if no sample in it would stop this share of the light")
+    distortion: float = setting(0.03, 0, 10, "the weight of the distortion loss")
+
+
+class TrainableField(Field, Protocol):
+    """A field whose shaders also have `backward(SampleGradients)`, which may run on several threads at once."""
+
+    @property
+    def parameters(self) -> Sequence[Parameter]: ...
+
+    def collect(self, parts: Sequence[tuple[Any, SampleGradients]]) -> None:
+        """Adds what each shader's `backward` found to the parameters' gradients."""
+
+    def after_update(self) -> None: ...
+
+
+@kernel
+def begin_batch(_: int, seed: Buffer, stride: int, kept: Buffer) -> None:
+    seed[0] += stride
+    kept[1] = 0
+
+
+class _Shard:
+    """A part of the batch. On the CPU it goes from pixels to gradients on one thread, and stays in its cache."""
+
+    def __init__(self, marcher: Marcher, room: int) -> None:
+        device, rays = marcher.step.device, room // 4
+        self.tracer = marcher.tracer(rays=rays, samples=room, training=True)
+        self.targets = Targets.zeros(rays, device)
+        self.d_pixels = Blend._make(torch.zeros_like(each) for each in self.tracer.batch.pixels[:2])
+        self.gradients = SampleGradients.zeros(room, marcher.field.channels, device)
+        self.seed = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def run(self, source: Source, shaping: Shaping, shards: int) -> None:
+        tracer, batch = self.tracer, self.tracer.batch
+        begin_batch(1, self.seed, shards, self.gradients.span)
+        draw_rays(tracer.ray_span, source, self.seed, batch.rays, batch.jitter, self.targets)
+        tracer.trace()
+        compare(tracer.ray_span, source, self.targets, batch.pixels, self.d_pixels)
+        backward_through_runs(batch.runs_used, batch, self.d_pixels, self.seed, shaping, self.gradients)
+        tracer.shader.backward(self.gradients)  # type: ignore[attr-defined]
+
+    def figures(self, rays: int) -> Tensor:
+        """Of the last step: samples wanted, samples kept, and the sums of `tally`."""
+        return torch.cat(
+            [self.tracer.batch.samples_used[1:], self.gradients.span[1:], self.targets.tally[:rays].sum(0)]
+        )
+
+
+class VolumeTrainer:
+    """Starts with long steps, small batches and wide cells, which find the shape sooner, and refines all three."""
+
+    burst = 16
+
+    def __init__(self, field: TrainableField, marcher: Marcher, settings: VolumeSettings, job: Job) -> None:
+        self.field, self.marcher, self.settings, self.seed = field, marcher, settings, job.seed
+        self.parameters, self.recordable, device = field.parameters, field.recordable, job.photos.device
+        self.source = Source.of(job.photos, job.space)
+        possible = job.bounds.possible_cells(job.space, settings.grid)
+        self.pruner = Pruner(marcher.occupancy, possible, halvings=1 if settings.grid < 256 else 2)
+        if not job.resuming:
+            marcher.occupancy.assign(self.pruner.possible)
+        shards = 1
+        if field.recordable and devices.workers(device) > 1:  # two each, so that no thread waits long for another
+            shards = max(1, min(2 * devices.workers(device), settings.batch // _SMALLEST_SHARD))
+        self.shards = [_Shard(marcher, max(2 * settings.batch // shards, _SMALLEST_ROOM)) for _ in range(shards)]
+        self.shaping = Shaping(torch.full((1,), 0.1, device=device), torch.zeros(1, device=device), _FAINT_DENSITY)
+        self._first_across = min(48 if job.space.bounded else 24, settings.steps_across)
+        self.steps_across: float = self._first_across
+        self.samples_per_ray, self.next_pruning, self._rays = 64.0, _FIRST_PRUNING, 0
+        self._generator = torch.Generator(device)
+        # A rehearsal, so that pruning's kernels are compiled and loaded before the clock starts.
+        self._prune(Pruner(Occupancy(8, 2, device), torch.ones(2, 8, 8, 8, dtype=torch.bool, device=device), 1), True)
+
+    def plan(self, progress: float, steps: int) -> float:
+        settings = self.settings
+        self._shorten_steps(progress)
+        if steps >= self.next_pruning:
+            self._generator.manual_seed(self.seed * 2**30 + steps)
+            self._prune(self.pruner, steps >= _FIRST_REFINEMENT)
+            self.next_pruning = steps + min(steps // 4, _LONGEST_PRUNING_INTERVAL)
+        samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / len(self.shards)
+        self._rays = min(math.ceil(samples / max(self.samples_per_ray, 2)), len(self.shards[0].targets.tile))
+        for index, shard in enumerate(self.shards):
+            shard.tracer.ray_span[1:].fill_(self._rays)
+            shard.seed.fill_((self.seed * 0x2545F491 + steps * len(self.shards) + index) % 2**31)
+        distortion = settings.distortion * min(1, steps / _DISTORTION_WARM_UP_STEPS) * (1 - progress / 2)
+        self.shaping.distortion.fill_(LOSS_SCALE * distortion)
+        warm_up, decay = (steps + self.burst) / _WARM_UP_STEPS, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE
+        return settings.rate * min(1, warm_up, decay)
+
+    def _shorten_steps(self, progress: float) -> None:
+        """While the scene is still fog, shorter steps would only take rays out of the batch."""
+        first, last = self._first_across, self.settings.steps_across
+        if self.samples_per_ray < max(12, last / 16) * (1 + progress):
+            self.steps_across = min(first * (last / first) ** math.sqrt(progress), 1.2 * self.steps_across)
+        self.marcher.step.fill_(2 / self.steps_across)
+
+    def _prune(self, pruner: Pruner, refine: bool) -> None:
+        if refine:
+            pruner.refine()
+        threshold = self.settings.threshold * self.steps_across / 2
+        pruner.update(
+            self.field.density,
+            threshold=threshold,
+            decay=_DENSITY_DECAY,
+            explore=_EXPLORED_SHARE,
+            generator=self._generator,
+        )
+
+    def step(self) -> None:
+        def run(shard: _Shard) -> None:
+            shard.run(self.source, self.shaping, len(self.shards))
+
+        if self.recordable:
+            graphs.each(self.shards, run)
+        else:
+            run(self.shards[0])
+        self.field.collect([(shard.tracer.shader, shard.gradients) for shard in self.shards])
+
+    def after_update(self) -> None:
+        self.field.after_update()
+
+    def review(self) -> float:
+        wanted, kept, weight, error = torch.stack([shard.figures(self._rays) for shard in self.shards]).sum(0).tolist()
+        self.samples_per_ray = max(wanted / (self._rays * len(self.shards)), self.samples_per_ray / 2)
+        self.shaping.worth.mul_(min(max(kept / max(wanted, 1) / _KEPT_SHARE, 0.5), 2)).clamp_(1e-4, 1e2)
+        return error / max(weight, 1e-9)
+
+    def state(self) -> dict[str, Tensor]:
+        numbers = torch.tensor([self.samples_per_ray, self.steps_across, self.next_pruning], dtype=torch.float64)
+        tensors = {"errors": self.source.errors, "density": self.pruner.density, "worth": self.shaping.worth}
+        return tensors | {"numbers": numbers}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.source.errors.copy_(expect(state, "errors", len(self.source.errors)))
+        self.shaping.worth.copy_(expect(state, "worth", 1))
+        self.pruner.density = expect(state, "density", *self.marcher.occupancy.clearance.shape).to(
+            self.marcher.step.device
+        )
+        self.samples_per_ray, self.steps_across, self.next_pruning = expect(state, "numbers", 3).tolist()

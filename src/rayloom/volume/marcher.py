@@ -1,0 +1,110 @@
+"""The occupancy marcher as a sampler: renders any number of rays through a field."""
+
+import queue
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.compute import devices, graphs, threads
+from rayloom.geometry.rays import Rays
+from rayloom.geometry.space import Space
+from rayloom.scene.model_file import expect
+from rayloom.scene.protocols import Field, Pixels
+from rayloom.volume.marching import MAX_STEPS_ACROSS
+from rayloom.volume.occupancy import Occupancy
+from rayloom.volume.tracer import Tracer
+
+_CUTOFF = 0.01
+
+# The most samples that a ray gets in each round. A round costs a GPU more than a few wasted samples do.
+_GPU_QUOTAS, _CPU_QUOTAS = (4, 4, 12, 48), (3, 3, 4, 8, 16, 32, 64)
+
+# Rays and samples at a time. Either holds the longest ray there can be.
+_GPU_ROOM, _CPU_ROOM = (2**20, 6 * 2**20), (2**12, 2**17)
+
+
+class _Worker:
+    """One tracer with its graph. On the CPU it keeps to the thread that calls it."""
+
+    def __init__(self, tracer: Tracer, *, recordable: bool) -> None:
+        self.tracer = tracer
+        alone = (lambda: graphs.each([tracer], Tracer.trace)) if recordable else tracer.trace
+        self._run = graphs.repeater(alone, record=recordable)
+
+    def trace(self, rays: Rays, pixels: Pixels, first: int, end: int) -> None:
+        batch, count = self.tracer.batch, end - first
+        for buffer, column in zip(batch.rays, rays, strict=True):
+            if column is not None:
+                buffer[:count] = column[first:end]
+        self.tracer.ray_span[1:].fill_(count)
+        self._run(1)
+        if (wanted := self.tracer.samples_wanted()) <= batch.room:
+            for column, buffer in zip(pixels, batch.pixels, strict=True):
+                column[first:end] = buffer[:count]
+            return
+        size = max(1, count // (wanted // batch.room + 1))  # some rays found no room: again, in smaller parts
+        for start in range(first, end, size):
+            self.trace(rays, pixels, start, min(start + size, end))
+
+
+class Marcher:
+    """Samples `field` at intervals of `step` in the cells of `occupancy`, and at the sky if the space has one."""
+
+    def __init__(self, field: Field, space: Space, device: torch.device, *, resolution: int, step: float) -> None:
+        self.field, self.sky = field, space.sky
+        self.occupancy, self.step = Occupancy(resolution, space.boxes, device), torch.tensor([step], device=device)
+        self.room = _GPU_ROOM if devices.is_gpu(device) else _CPU_ROOM
+
+    def tracer(self, *, rays: int, samples: int, training: bool = False) -> Tracer:
+        return Tracer(
+            self.field,
+            self.occupancy,
+            self.step,
+            sky=self.sky,
+            training=training,
+            rays=rays,
+            samples=samples,
+            quotas=_GPU_QUOTAS if devices.is_gpu(self.step.device) else _CPU_QUOTAS,
+            cutoff=_CUTOFF,
+        )
+
+    @cached_property
+    def _idle(self) -> queue.SimpleQueue[_Worker]:
+        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for _ in range(self._workers):
+            tracer = self.tracer(rays=self.room[0], samples=self.room[1])
+            idle.put(_Worker(tracer, recordable=self.field.recordable))
+        return idle
+
+    @property
+    def _workers(self) -> int:
+        return devices.workers(self.step.device) if self.field.recordable else 1
+
+    def trace(self, rays: Rays) -> Pixels:
+        count, idle, size = len(rays.origin), self._idle, self.room[0]
+        pixels = Pixels.empty(count, self.field.channels, self.step.device)
+
+        def trace_part(first: int) -> None:
+            worker = idle.get()
+            try:
+                worker.trace(rays, pixels, first, min(first + size, count))
+            finally:
+                idle.put(worker)
+
+        list((threads.pool().map if self._workers > 1 else map)(trace_part, range(0, count, size)))
+        return pixels
+
+    def tensors(self) -> dict[str, Tensor]:
+        cells = self.occupancy.cells.cpu().numpy()
+        return {"occupancy": torch.from_numpy(np.packbits(cells.reshape(*cells.shape[:2], -1), -1)), "step": self.step}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        boxes, side = self.occupancy.boxes, tensors["occupancy"].shape[1]
+        self.step.copy_(expect(tensors, "step", 1))
+        if side % 4 or not 0 < side <= self.occupancy.resolution or not 1.99 / MAX_STEPS_ACROSS < float(self.step) <= 2:
+            raise ValueError("its occupancy grid or its step is out of range")
+        bits = np.unpackbits(expect(tensors, "occupancy", boxes, side, side * side // 8).numpy())
+        self.occupancy.assign(torch.from_numpy(bits).view(boxes, side, side, side).bool().to(self.step.device))

@@ -1,0 +1,118 @@
+"""Placing samples in the occupied cells that a ray crosses.
+
+A ray tests a window of evenly spaced points at once, so that their look-ups overlap, and then leaps over as much
+empty space as the last point's cell promises. Leaps are whole steps, so a ray's jitter survives them.
+"""
+
+from typing import NamedTuple
+
+from rayloom.compute.language import (
+    Vector,
+    absolute,
+    bit_mask,
+    clamp,
+    count_bits,
+    exponent,
+    function,
+    largest,
+    maximum,
+    minimum,
+    select,
+    smallest,
+    to_float,
+    to_int,
+)
+from rayloom.scene.protocols import Samples
+from rayloom.volume.occupancy import Grid
+
+UNLIMITED = 2**30
+MAX_STEPS_ACROSS = 4096  # of the inner box
+
+
+class Path(NamedTuple):
+    """The part of a ray within the grid's bounds: origin + t * direction, for t from 0 to `length`."""
+
+    origin: Vector
+    direction: Vector
+    start: float  # how far `origin` is along the ray
+    length: float
+
+
+class Window(NamedTuple):
+    first: float
+    step: float
+    occupied: int  # one bit for each point
+    following: float  # where the next window begins
+
+
+@function
+def clip(grid: Grid, origin: Vector, direction: Vector) -> Path:
+    inverse = 1.0 / select(absolute(direction) > 1e-12, direction, 1e-12)
+    low, high = grid.bounds[0], grid.bounds[1]
+    to_low, to_high = (low - origin) * inverse, (high - origin) * inverse
+    start = maximum(largest(minimum(to_low, to_high)), 0.0)
+    # Counting from the entry keeps steps from vanishing in rounding when the camera is far away.
+    length = clamp(smallest(maximum(to_low, to_high)) - start, 0.0, 2.0 * largest(high - low))
+    return Path(origin + start * direction, direction, start, length)
+
+
+@function
+def cell_along(coordinates: Vector, radius: Vector, side: int) -> Vector:
+    return to_int(clamp((coordinates / radius + 1.0) * (0.5 * to_float(side)), 0.0, to_float(side - 1)))
+
+
+@function
+def survey(grid: Grid, path: Path, t: float, step: float) -> Window:
+    origin, direction, side = path.origin, path.direction, grid.resolution[0]
+    if grid.nested:  # steps are even in the inner box, and grow with the boxes beyond it
+        step *= maximum(largest(absolute(origin + t * direction)), 1.0)
+    ts = t + grid.window[0] * step
+    x, y, z = origin.x + ts * direction.x, origin.y + ts * direction.y, origin.z + ts * direction.z
+    norm = maximum(maximum(absolute(x), absolute(y)), absolute(z))
+    box = clamp(exponent(norm) + 1, 0, grid.boxes - 1 if grid.nested else 0)
+    radius = to_float(1 << box)
+    cell = ((box * side + cell_along(x, radius, side)) * side + cell_along(y, radius, side)) * side
+    clearance, last = grid.clearance[cell + cell_along(z, radius, side)], len(ts) - 1
+    free = to_float(clearance[last] - 1) * (2.0 * radius[last] / to_float(side))
+    if grid.nested:  # a box knows nothing of the next
+        free = minimum(free, radius[last] - norm[last])
+    leap = to_int(clamp(free * (1.0 / (largest(absolute(direction)) * step)), 0.0, 1e6))
+    return Window(t, step, bit_mask((clearance == 0) & (ts < path.length)), t + to_float(len(ts) + leap) * step)
+
+
+@function
+def next_window(grid: Grid, path: Path, t: float, step: float) -> Window:
+    """The first window from `t` on that has an occupied point; one without, if there is none."""
+    while t < path.length:
+        window = survey(grid, path, t, step)
+        if window.occupied != 0:
+            return window
+        t = window.following
+    return Window(t, step, 0, t)
+
+
+@function
+def count_samples(grid: Grid, path: Path, window: Window, step: float, limit: int) -> int:
+    """How many samples there are from `window` on, up to `limit`."""
+    count = count_bits(window.occupied)
+    while window.occupied != 0 and count < limit:
+        window = next_window(grid, path, window.following, step)
+        count += count_bits(window.occupied)
+    return min(count, limit)
+
+
+@function
+def write_samples(
+    grid: Grid, path: Path, window: Window, step: float, ray: int, samples: Samples, first: int, end: int
+) -> float:
+    """Fills the samples from `first` to `end`, and returns where the next would be looked for."""
+    left, t = window.occupied, window.first
+    for sample in range(first, end):
+        if left == 0:
+            window = next_window(grid, path, window.following, step)
+            left = window.occupied
+        t = window.first + to_float(count_bits((left - 1) & ~left & 0xFFFF)) * window.step  # the lowest set bit
+        left &= left - 1
+        samples.position[sample], samples.ray[sample] = path.origin + t * path.direction, ray
+        samples.distance[sample], samples.step[sample] = path.start + t, window.step
+    return t + window.step

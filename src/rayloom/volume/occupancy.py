@@ -1,0 +1,111 @@
+"""Which cells of the nested boxes may hold something, and how rays cross the rest."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayloom.compute import devices
+from rayloom.compute.arguments import Constant
+from rayloom.compute.language import Buffer
+
+MAX_RESOLUTION = 512
+_REACHES = (1, 1, 2, 4, 8)  # the steps by which the occupied cells are grown, to measure clearance
+
+
+class Grid(NamedTuple):
+    """An `Occupancy`, as kernels see it. All that changes in training is in tensors."""
+
+    clearance: Buffer  # for each cell, a lower bound on its chessboard distance to an occupied one; 0 if it is one
+    resolution: Buffer
+    bounds: Buffer  # the low and the high corner around all occupied cells
+    boxes: Buffer
+    nested: Buffer
+    window: Buffer  # one row: 0, 1, 2, ... for each point that a ray tests at once
+
+
+def grown(cells: Tensor, reach: int = 1) -> Tensor:
+    """`cells` (boxes, side, side, side), also set wherever one is `reach` away along any of the axes."""
+    for axis in (1, 2, 3):
+        source, cells, kept = cells, cells.clone(), max(cells.shape[axis] - reach, 0)
+        if kept:
+            cells.narrow(axis, 0, kept).bitwise_or_(source.narrow(axis, reach, kept))
+            cells.narrow(axis, reach, kept).bitwise_or_(source.narrow(axis, 0, kept))
+    return cells
+
+
+def halved(cells: Tensor) -> Tensor:
+    """Each cell of the result is set if any of its eight parts is."""
+    cells = cells[..., ::2, :, :] | cells[..., 1::2, :, :]
+    cells = cells[..., ::2, :] | cells[..., 1::2, :]
+    return cells[..., ::2] | cells[..., 1::2]
+
+
+def middle(side: int) -> tuple[slice, slice, slice]:
+    """The cells of a box that the next smaller box covers."""
+    span = slice(side // 4, side - side // 4)
+    return span, span, span
+
+
+def outside_smaller_boxes(cells: Tensor) -> Tensor:
+    """Clears the cells that a smaller box covers, in place: each place belongs to its smallest box."""
+    cells[1:, *middle(cells.shape[1])] = 0
+    return cells
+
+
+def cell_centres(indices: Tensor, side: int, offset: Tensor | float = 0.5) -> Tensor:
+    """Positions of cells given as rows of (box, x, y, z), at `offset` (0 to 1) within each."""
+    return ((indices[:, 1:] + offset) * (2 / side) - 1) * 2.0 ** indices[:, :1]
+
+
+class Occupancy:
+    """`boxes` nested grids, of which the inner one covers [-1, 1]³. All cells start occupied."""
+
+    def __init__(self, resolution: int, boxes: int, device: torch.device) -> None:
+        if resolution % 4 or not 4 <= resolution <= MAX_RESOLUTION:
+            raise ValueError(f"an occupancy grid's resolution is a multiple of 4 up to {MAX_RESOLUTION}")
+        self.boxes, self.resolution = boxes, resolution
+        self.grid = Grid(
+            clearance=torch.zeros(boxes * resolution**3, dtype=torch.uint8, device=device),
+            resolution=torch.tensor([resolution], dtype=torch.int32, device=device),
+            bounds=torch.tensor([[-1.0] * 3, [1.0] * 3], device=device) * 2 ** (boxes - 1),
+            boxes=boxes,
+            nested=Constant(boxes > 1),
+            window=torch.arange(8.0 if devices.is_gpu(device) else 16.0, device=device)[None],
+        )
+
+    @property
+    def clearance(self) -> Tensor:
+        side = self.resolution
+        return self.grid.clearance[: self.boxes * side**3].view(self.boxes, side, side, side)
+
+    @property
+    def cells(self) -> Tensor:
+        """(boxes, x, y, z), true where occupied."""
+        return self.clearance == 0
+
+    def assign(self, cells: Tensor) -> None:
+        """Takes new `cells`, at the first resolution or a lower one. Recorded graphs follow the change."""
+        self.resolution = side = cells.shape[1]
+        self.grid.resolution.fill_(side)
+        self._tighten(cells)
+        cells = cells.clone()
+        for box in range(1, self.boxes):  # so that no leap in one box passes what a smaller one holds
+            cells[box][middle(side)] = halved(cells[box - 1])
+        near = cells.view(torch.uint8)
+        self.clearance.copy_(1 - near)
+        for reach in _REACHES:
+            near = grown(near, reach)
+            self.clearance.add_(1 - near, alpha=reach)
+
+    def _tighten(self, cells: Tensor) -> None:
+        solid, side = cells.view(torch.uint8), cells.shape[1]
+        columns = solid.amax(1)
+        present = torch.stack([solid.flatten(2).amax(2), columns.amax(2), columns.amax(1)]).bool()
+        edges = (
+            torch.linspace(-1, 1, side + 1, device=cells.device)
+            * 2.0 ** torch.arange(self.boxes).to(cells.device)[:, None]
+        )
+        low = edges[:, :-1].where(present, torch.inf).amin((1, 2))
+        high = edges[:, 1:].where(present, -torch.inf).amax((1, 2))
+        self.grid.bounds.copy_(torch.stack([low, high]).nan_to_num(posinf=0, neginf=0))

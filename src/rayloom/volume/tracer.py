@@ -1,0 +1,194 @@
+"""Marching, shading and compositing in rounds, on fixed buffers, for training and rendering alike.
+
+Each round gives every live ray one run of samples, which is shaded and composited before the next is placed. So
+little is spent behind a surface, and since all counts stay on the device, the whole of it can be one graph.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, Vector, fetch_add, function, log, to_int, vector, zeros_like
+from rayloom.geometry.rays import Rays
+from rayloom.scene.protocols import Field, Pixels, Samples, Shading
+from rayloom.volume.compositing import SKY_STEP, Blend, absorb
+from rayloom.volume.distortion import MOMENTS, gather_moments
+from rayloom.volume.marching import UNLIMITED, Path, clip, count_samples, next_window, write_samples
+from rayloom.volume.occupancy import Grid, Occupancy
+
+DROPPED = -1.0  # the transmittance of a ray whose samples found no room
+_NOTHING = float("nan")
+_SKY_DISTANCE = 1e6
+_LEFT = -1.0  # where a ray resumes that has left the grid
+
+
+class Runs(NamedTuple):
+    """Consecutive samples of one ray, with what the ray had gathered before them."""
+
+    place: Buffer  # ray, first sample, end sample
+    resume: Buffer  # where on its path the ray goes on
+    before: Buffer  # colour and transmittance
+    moments: Buffer  # of the distortion loss
+
+
+class Batch(NamedTuple):
+    grid: Grid
+    step: Buffer
+    sky: bool
+    cutoff: float
+    rays: Rays
+    jitter: Buffer
+    pixels: Pixels
+    training: bool
+    moments: Buffer
+    runs: Runs
+    samples: Samples
+    shading: Shading
+    room: int
+    samples_used: Buffer  # spans from zero, which grow as rays reserve room
+    runs_used: Buffer
+
+
+@function
+def place_run(batch: Batch, ray: int, path: Path, t: float, quota: int, so_far: Blend) -> None:
+    step = batch.step[0]
+    window = next_window(batch.grid, path, t, step)
+    count = count_samples(batch.grid, path, window, step, quota)
+    leaves = count < quota
+    meets_sky = batch.sky and leaves
+    needed = count + (1 if meets_sky else 0)
+    if needed == 0:
+        return
+    first = fetch_add(batch.samples_used, 1, needed)
+    if first < 0 or first + needed > batch.room:
+        batch.pixels.transmittance[ray] = DROPPED
+        return
+    resume = write_samples(batch.grid, path, window, step, ray, batch.samples, first, first + count)
+    if meets_sky:
+        sky = first + count
+        batch.samples.position[sky], batch.samples.ray[sky] = path.direction * _SKY_DISTANCE, ray
+        batch.samples.distance[sky], batch.samples.step[sky] = _SKY_DISTANCE, SKY_STEP
+    run = fetch_add(batch.runs_used, 1, 1)
+    batch.runs.place[run], batch.runs.resume[run] = vector(ray, first, first + needed), _LEFT if leaves else resume
+    batch.runs.before.colour[run], batch.runs.before.transmittance[run] = so_far
+    if batch.training:
+        batch.runs.moments[run] = batch.moments[ray]
+
+
+@kernel
+def start_rays(ray: int, batch: Batch, quota: int) -> None:
+    nothing: Vector = zeros_like(batch.pixels.colour[ray])
+    batch.pixels.colour[ray], batch.pixels.transmittance[ray], batch.pixels.distance[ray] = nothing, 1.0, _NOTHING
+    if batch.training:
+        batch.moments[ray] = 0.0
+    path = clip(batch.grid, batch.rays.origin[ray], batch.rays.direction[ray])
+    place_run(batch, ray, path, batch.jitter[ray] * batch.step[0], quota, Blend(nothing, 1.0))
+
+
+@kernel
+def advance_rays(run: int, batch: Batch, quota: int) -> None:
+    """Composites a shaded run, and places the ray's next one if light still passes."""
+    place, samples, shading, pixels = batch.runs.place[run], batch.samples, batch.shading, batch.pixels
+    ray, depth = place.x, 0.0
+    blend = Blend(batch.runs.before.colour[run], batch.runs.before.transmittance[run])
+    for sample in range(place.y, place.z):
+        density, step, distance, before = shading.density[sample], samples.step[sample], samples.distance[sample], blend
+        blend, depth = absorb(before, density, step, shading.colour[sample]), density * step
+        if batch.training:
+            batch.moments[ray] = gather_moments(batch.moments[ray], before, blend, distance, step)
+        elif before.transmittance > 0.5 >= blend.transmittance and step < SKY_STEP:
+            pixels.distance[ray] = distance - 0.5 * step + log(2.0 * before.transmittance) / density
+        if blend.transmittance < batch.cutoff:
+            # The little that would pass is taken to look like the rest.
+            pixels.colour[ray], pixels.transmittance[ray] = blend.colour / (1.0 - blend.transmittance), 0.0
+            return
+    pixels.colour[ray], pixels.transmittance[ray] = blend
+    if quota == 0 or batch.runs.resume[run] == _LEFT:
+        return
+    if quota < UNLIMITED and depth > 0.1:  # inside a surface: ask only for what its density would take to end the ray
+        quota = min(quota, to_int(log(blend.transmittance / batch.cutoff) / depth) + 1)
+    path = clip(batch.grid, batch.rays.origin[ray], batch.rays.direction[ray])
+    place_run(batch, ray, path, batch.runs.resume[run], quota, blend)
+
+
+@kernel
+def clear_counts(_: int, batch: Batch, new_samples: Buffer, new_runs: Buffer) -> None:
+    batch.samples_used[1] = batch.runs_used[1] = new_samples[1] = new_runs[1] = 0
+
+
+@kernel
+def begin_round(_: int, batch: Batch, new_samples: Buffer, new_runs: Buffer) -> None:
+    new_samples[0], new_samples[1] = new_samples[1], min(max(batch.samples_used[1], new_samples[1]), batch.room)
+    new_runs[0], new_runs[1] = new_runs[1], batch.runs_used[1]
+
+
+def new_span(device: torch.device) -> Tensor:
+    return torch.zeros(2, dtype=torch.int32, device=device)
+
+
+class Tracer:
+    """Traces the rays that `ray_span` counts in `batch.rays`, into `batch.pixels`.
+
+    Args:
+        step: (1,) the distance between samples in the inner box.
+        training: keep what the backward pass needs, instead of the distances.
+        quotas: the most samples that a ray gets in each round; one last round gives it all that it still needs.
+        cutoff: rays end when their transmittance falls below this.
+    """
+
+    def __init__(
+        self,
+        field: Field,
+        occupancy: Occupancy,
+        step: Tensor,
+        *,
+        sky: bool,
+        training: bool,
+        rays: int,
+        samples: int,
+        quotas: Sequence[int],
+        cutoff: float,
+    ) -> None:
+        device, channels = step.device, field.channels
+        before = Shading.zeros(samples, channels, device)
+        self.batch = Batch(
+            grid=occupancy.grid,
+            step=step,
+            sky=sky,
+            cutoff=cutoff,
+            rays=Rays(*(column.zero_() for column in Rays.empty(rays, device))),
+            jitter=torch.full((rays,), 0.5, device=device),
+            pixels=Pixels.empty(rays, channels, device),
+            training=training,
+            moments=torch.zeros(rays if training else 1, MOMENTS, device=device),
+            runs=Runs(
+                place=torch.zeros(samples, 3, dtype=torch.int32, device=device),
+                resume=torch.zeros(samples, device=device),
+                before=Blend(before.colour, before.density),
+                moments=torch.zeros(samples if training else 1, MOMENTS, device=device),
+            ),
+            samples=Samples.zeros(samples, device),
+            shading=Shading.zeros(samples, channels, device),
+            room=samples,
+            samples_used=new_span(device),
+            runs_used=new_span(device),
+        )
+        self.ray_span, self._new_samples, self._new_runs = (new_span(device) for _ in range(3))
+        self._quotas = (*quotas, UNLIMITED)
+        self.shader = field.shader(self.batch.rays, self.batch.samples, self.batch.shading)
+
+    def trace(self) -> None:
+        spans = (self._new_samples, self._new_runs)
+        clear_counts(1, self.batch, *spans)
+        start_rays(self.ray_span, self.batch, self._quotas[0])
+        for quota in (*self._quotas[1:], 0):
+            begin_round(1, self.batch, *spans)
+            self.shader.shade(self._new_samples)
+            advance_rays(self._new_runs, self.batch, quota)
+
+    def samples_wanted(self) -> int:
+        """By the last trace. If that is more than there is room for, some rays were dropped."""
+        return int(self.batch.samples_used[1]) % 2**32

@@ -1,0 +1,74 @@
+"""From the gradient of traced pixels to that of the samples which matter."""
+
+from typing import NamedTuple
+
+import torch
+
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, absolute, arange, fetch_add, total, uniform
+from rayloom.scene.protocols import Shading
+from rayloom.volume.compositing import SKY_STEP, Blend, absorb, absorb_backward
+from rayloom.volume.distortion import distortion_slope, gather_moments
+from rayloom.volume.tracer import DROPPED, Batch, new_span
+
+_SIGMOID_SLOPE = 0.25
+
+
+class Shaping(NamedTuple):
+    """How the gradient departs from that of the pixels alone."""
+
+    worth: Buffer  # (1,) a sample whose gradient is smaller is kept only with a chance in proportion
+    distortion: Buffer  # (1,) the weight of the distortion loss
+    faint: float  # the density below which a place is empty enough
+
+
+class SampleGradients(NamedTuple):
+    """Row i of `shading` is the gradient of sample `sample[i]`, for the rows in `span`."""
+
+    span: Buffer
+    sample: Buffer
+    shading: Shading
+
+    @classmethod
+    def zeros(cls, count: int, channels: int, device: torch.device) -> "SampleGradients":
+        sample = torch.zeros(count, dtype=torch.int32, device=device)
+        return cls(new_span(device), sample, Shading.zeros(count, channels, device))
+
+
+@kernel
+def backward_through_runs(
+    run: int, batch: Batch, d_pixels: Blend, seed: Buffer, shaping: Shaping, gradients: SampleGradients
+) -> None:
+    """Most samples carry little of the gradient. Russian roulette drops many of those and raises the others by as
+    much, which leaves the expected gradient as it is and spares the field most of its backward pass."""
+    place, samples = batch.runs.place[run], batch.samples
+    ray = place.x
+    final = Blend(batch.pixels.colour[ray], batch.pixels.transmittance[ray])
+    if final.transmittance == DROPPED:
+        return
+    d_final = Blend(d_pixels.colour[ray], d_pixels.transmittance[ray])
+    before = Blend(batch.runs.before.colour[run], batch.runs.before.transmittance[run])
+    moments, credit = batch.runs.moments[run], uniform(~seed[0], run, arange(1)).x
+    for sample in range(place.y, place.z):
+        density, colour, step = batch.shading.density[sample], batch.shading.colour[sample], samples.step[sample]
+        after = absorb(before, density, step, colour)
+        d_density, d_colour = absorb_backward(before, after, final, d_final, step, colour)
+        if step < SKY_STEP:
+            moments = gather_moments(moments, before, after, samples.distance[sample], step)
+            slope = distortion_slope(moments, batch.moments[ray], before, after, samples.distance[sample], step)
+            d_density += shaping.distortion[0] * slope
+        if density < shaping.faint:
+            # Under an exponential, a faint density has almost no slope. Pushed further down, or left without a
+            # pull, thin parts could never grow back.
+            d_density = min(d_density, 0.0) * (shaping.faint / max(density, 1e-20))
+        size = absolute(d_density) * density + _SIGMOID_SLOPE * total(absolute(d_colour))
+        chance = min(size / shaping.worth[0], 1.0)
+        credit += chance
+        if credit >= 1.0:
+            credit -= 1.0
+            row = fetch_add(gradients.span, 1, 1)
+            gradients.sample[row] = sample
+            gradients.shading.density[row], gradients.shading.colour[row] = d_density / chance, d_colour / chance
+        if after.transmittance < batch.cutoff:
+            return
+        before = after

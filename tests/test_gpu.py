@@ -1,0 +1,109 @@
+"""The GPU path: compiled and rehearsed everywhere, and run where there is a GPU."""
+
+import importlib
+import pkgutil
+import re
+import signal
+
+import pytest
+import torch
+from pretend_gpu import GPU, pretend_gpu
+
+import rayloom
+from rayloom import nn
+from rayloom.compute import cuda
+from rayloom.compute.kernels import Kernel
+from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
+from rayloom.synthetic.scenes import photograph
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+SMALL = {"batch": 2**14, "log2_entries": 15, "grid": 64}
+
+
+def all_kernels():
+    names = [module.name for module in pkgutil.walk_packages(rayloom.__path__, "rayloom.")]
+    modules = [importlib.import_module(name) for name in names if not name.endswith(("__main__", "_compiler"))]
+    return {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
+
+
+def use_building_blocks(device):
+    origins = torch.rand(10, 3, device=device, requires_grad=True)
+    grid, encoding, mlp = nn.OccupancyGrid().to(device), nn.HashEncoding().to(device), nn.FusedMLP(48, 4).to(device)
+    grid.update(lambda points: points[:, 0].exp())
+    samples = nn.march(origins, origins, grid, step=0.1, jitter=True)
+    values = mlp(torch.cat([encoding(samples.position), nn.spherical_harmonics(samples.position)], 1))
+    return nn.composite(values[:, 0].exp(), values[:, 1:], samples)
+
+
+@pytest.fixture(scope="module")
+def rehearsal(still_life, landscape, tmp_path_factory):
+    """Trains, stops, resumes and renders on a pretended GPU."""
+    output = tmp_path_factory.mktemp("gpu") / "a.rayloom"
+
+    def stop_halfway(status):
+        if status.task == "training" and status.done > 0.5:
+            signal.raise_signal(signal.SIGINT)
+
+    with pretend_gpu() as captured:
+        with pytest.raises(rayloom.Interrupted):
+            rayloom.train(still_life, steps=600, settings=SMALL, output=output, progress=stop_halfway)
+        graphs_in_training = len(captured)
+        scene = rayloom.train(still_life, output=output, resume=True)
+        assert scene.device == GPU and use_building_blocks(GPU).colour.device == GPU
+        scores = rayloom.evaluate(rayloom.load(output), still_life)
+        outdoors = rayloom.train(landscape, steps=100, settings=SMALL)
+        for each, background in ((scene, "transparent"), (outdoors, "white")):
+            options = {"channels": ("rgb", "depth", "normal"), "background": background, "force": True}
+            rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
+    return output, scores, graphs_in_training
+
+
+def test_the_host_code_keeps_every_tensor_on_the_gpu(rehearsal, still_life):
+    output, scores, graphs_in_training = rehearsal
+    assert scores.psnr > 24 and graphs_in_training == 1
+    assert rayloom.evaluate(rayloom.load(output, device="cpu"), still_life).psnr == pytest.approx(scores.psnr, abs=0.05)
+
+
+def test_the_rehearsal_notices_mixed_devices():
+    with pretend_gpu(), pytest.raises(RuntimeError, match="two devices"):
+        torch.zeros(3, device=GPU).exp() + torch.zeros(3)
+
+
+@pytest.mark.parametrize("architecture", [75, 86, 90])
+def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, architecture):
+    pytest.importorskip(cuda.MODULE)
+    photograph("wire", still_life.cameras[0])
+    use_building_blocks("cpu").colour.sum().backward()
+    network = nn.FusedMLP(3, 3).network
+    TensorCoreEvaluator(network, network.initial_weights()).load()
+    for kernel in all_kernels():
+        assert kernel.word_counts, f"{kernel.name} was never launched"
+        # Only the CPU adds gradients in half precision.
+        signatures = [
+            s for s in kernel.word_counts if kernel.name != "scatter" or s.fields[1].fields[-1].dtype == "float32"
+        ]
+        for signature in signatures[:4]:
+            ptx = kernel.ptx(signature, architecture)
+            assert ".f64" not in ptx and not re.search(r"\bcall(\.uni)?\s", ptx), kernel.name
+            assert len(re.findall(r"\.param \.[ub]64", ptx)) == kernel.word_counts[signature], kernel.name
+            assert cuda.assemble(ptx, architecture).startswith(b"\x7fELF")
+
+
+@needs_gpu
+def test_a_model_from_the_cpu_renders_alike_on_the_gpu(model, trained, still_life):
+    camera = still_life.held_out[0].camera
+    on_gpu, on_cpu = rayloom.load(model, device="cuda").render(camera), trained.render(camera)
+    assert (on_gpu.rgb.cpu() - on_cpu.rgb).abs().mean() < 1e-3
+    assert (on_gpu.depth.cpu() - on_cpu.depth).abs().nanmedian() < 1e-3
+
+
+@needs_gpu
+def test_both_devices_train_alike_and_the_gpus_model_opens_on_the_cpu(trained, still_life, tmp_path):
+    options = {"steps": trained.history.steps, "settings": trained.history.settings}
+    on_gpu = rayloom.evaluate(
+        rayloom.train(still_life, device="cuda", output=tmp_path / "a", **options), still_life
+    ).psnr
+    assert on_gpu == pytest.approx(rayloom.evaluate(trained, still_life).psnr, abs=0.4)
+    assert on_gpu == pytest.approx(
+        rayloom.evaluate(rayloom.load(tmp_path / "a", device="cpu"), still_life).psnr, abs=0.05
+    )
