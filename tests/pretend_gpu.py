@@ -18,7 +18,7 @@ from rayloom.compute.mlp import choice, tensor_cores, vector_units
 from rayloom.volume import marcher
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
-_MAY_MIX = {"copy_", "to", "_has_compatible_shallow_copy_type"}
+_MAY_MIX = {"__set__", "copy_", "to", "_has_compatible_shallow_copy_type"}
 
 
 def _on_gpu(tensor):
@@ -35,7 +35,7 @@ class _Marks(TorchFunctionMode):
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if name == "__get__" and function.__self__.__name__ == "device":
             return GPU if _on_gpu(args[0]) else CPU
-        if name == "device":
+        if name in ("device", "_parse_to"):
             return function(*args, **kwargs or {})
         gpu = any(map(_on_gpu, tensors))
         if gpu and name in ("numpy", "__array__"):

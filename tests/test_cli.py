@@ -100,7 +100,7 @@ def test_the_demo_leaves_a_model_pictures_and_a_video(cli, tmp_path, monkeypatch
         ("train capture -o new --device tpu", "tpu"),
         ("train capture -o new --set colour", "NAME=VALUE"),
         ("train capture -o new --set colour=red", "no setting 'colour'"),
-        ("train capture -o new --set grid=100", "multiple of 8"),
+        ("train capture -o new --set grid=100", "multiple of 16"),
         ("train capture -o model --resume --force", "--force"),
         ("train capture -o text --resume", "not a Rayloom file"),
         ("eval nowhere capture", "does not exist"),

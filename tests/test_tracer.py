@@ -110,7 +110,7 @@ class Fused:
         marcher = Marcher(self.field, Space(), device, resolution=16, step=0.1)
         self.rays = camera_rays(CAMERA.resized(12, 10), device)
         self.tracer = marcher.tracer(rays=120, samples=8192, training=True)
-        self.tracer.batch = self.tracer.batch._replace(cutoff=0.0)
+        self.tracer.batch = self.tracer.batch._replace(cutoff=1e-9)
         for buffer, column in zip(self.tracer.batch.rays, self.rays, strict=True):
             buffer.copy_(column)
         self.tracer.ray_span[1] = 120

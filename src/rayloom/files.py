@@ -32,10 +32,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def check_free(output: Path, *, force: bool) -> None:
-    """Refuses to go on if `output` holds anything, unless `force` allows replacing it."""
+    """Refuses to go on if `output` cannot be written, or holds anything that `force` does not allow replacing."""
     try:
         taken = any(output.iterdir()) if output.is_dir() else output.exists()
+        folder = output if output.is_dir() else next(parent for parent in output.absolute().parents if parent.exists())
     except OSError as error:
         raise RayloomError(f"{output}: cannot be written ({error.strerror}); choose another place") from error
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise RayloomError(f"{output}: cannot be written ({folder} is no writable folder); choose another place")
     if taken and not force:
         raise RayloomError(f"{output}: already exists; choose another name, or replace it with --force")

@@ -36,14 +36,14 @@ def progress_bars() -> Iterator[Progress]:
     name, state = (TextColumn(text, markup=False) for text in ("{task.description:<10}", "{task.fields[state]}"))
     # Without a drawing thread, which would take time from the work.
     bars = Bars(name, BarColumn(24), state, console=console, auto_refresh=False, disable=not console.is_terminal)
-    tasks, shown = {}, 0.0
+    tasks, shown, pause = {}, 0.0, _REDRAW_SECONDS if console.is_terminal else _LOG_LINE_SECONDS
 
     def report(status: Status) -> None:
         nonlocal shown
         now = time.monotonic()
         if status.task not in tasks:
             tasks[status.task], shown = (bars.add_task(status.task, total=1, state=""), now, status.done), now
-        elif status.done < 1 and now - shown < (_REDRAW_SECONDS if console.is_terminal else _LOG_LINE_SECONDS):
+        elif now - shown < pause and (status.done < 1 or not (console.is_terminal or status.seconds_left == 0)):
             return
         (task, began, first), shown = tasks[status.task], now
         left = status.seconds_left

@@ -65,8 +65,9 @@ def train(
     model = None if output is None else Path(output)
     saved = _checkpoint_to_resume(model, resume=resume, force=force)
     if model and resume and saved is None and model.exists():
+        finished = load(model, device=where)
         log.warning("%s is already finished", model)
-        return load(model, device=where)
+        return finished
 
     with threads.exclusive():
         views = saved.views_in(capture) if saved else capture.training

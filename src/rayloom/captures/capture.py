@@ -55,8 +55,6 @@ class Capture:
 
     def downscaled(self, factor: float) -> Self:
         """The same views with each side divided by `factor`."""
-        if not 1 <= factor < float("inf"):
-            raise RayloomError(f"{self.source}: cannot be downscaled by {factor}; choose a factor of 1 or more")
         return replace(self, views=tuple(replace(view, camera=view.camera.downscaled(factor)) for view in self.views))
 
     def holding_out(self, every: int) -> Self:

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from rayloom.compute import language
+from rayloom.compute import cache, language
 from rayloom.compute.arguments import Constant, Record, Signature
 from rayloom.compute.emitter import BOOL, FLOAT, INT, LONG, STORAGE, Emitter, Layout, Value, element, lanes
 
@@ -144,8 +144,12 @@ def rebound(source: Callable[..., Any], target: Target, **names: Any) -> Functio
     return FunctionType(source.__code__.replace(co_consts=_narrowed(source.__code__.co_consts)), scope)
 
 
-@functools.cache
 def compiled(function: language.Function, target: Target) -> Any:
+    return _compiled(function, target, cache.describe(function))  # a notebook may have changed what it names
+
+
+@functools.cache
+def _compiled(function: language.Function, target: Target, description: str) -> Any:
     return target.jit(rebound(function.source, target))
 
 

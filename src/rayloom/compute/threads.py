@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -105,7 +105,7 @@ def _worker_module() -> ir.Module:
 
 
 @functools.cache
-def _worker() -> tuple[ctypes._CFuncPtr, int]:
+def _worker() -> tuple[Callable[[int, int, int], None], int]:
     address = cpu.load("worker", (), lambda: cpu.optimised(_worker_module(), cpu.host()))
     give_way = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
     entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

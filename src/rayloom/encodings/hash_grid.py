@@ -126,9 +126,12 @@ class HashGrid:
             strides += [list(PRIMES[: self.dimensions])] * (len(self.sides) - self.dense)
             entries = torch.tensor(self.entries)
             integers = (torch.tensor(strides), entries.cumsum(0) - entries, entries)
+            wrapped_strides, first, entries = (column.to(torch.int32).to(device) for column in integers)
             self._levels[device] = Levels(
-                torch.tensor(self.scales, dtype=torch.float32, device=device),
-                *(column.to(torch.int32).to(device) for column in integers),
+                scale=torch.tensor(self.scales, dtype=torch.float32, device=device),
+                strides=wrapped_strides,
+                first=first,
+                entries=entries,
                 axes=torch.eye(self.dimensions, dtype=torch.float32, device=device),
                 dense=self.dense,
                 number=Constant(len(self.sides)),

@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rayloom.errors import RayloomError
+
 
 @dataclass(frozen=True, eq=False)
 class Camera:
@@ -52,4 +54,6 @@ class Camera:
         return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
 
     def downscaled(self, factor: float) -> Self:
+        if not 1 <= factor < float("inf"):
+            raise RayloomError(f"cannot downscale by {factor}; choose a factor of 1 or more")
         return self.resized(max(1, round(self.width / factor)), max(1, round(self.height / factor)))

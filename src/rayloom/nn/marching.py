@@ -51,13 +51,14 @@ class OccupancyGrid(nn.Module):
         super().__init__()
         x, y, z = map(float, centre)
         self.space = Space((x, y, z), float(radius), boxes)
-        self._occupancy, self._assigned = Occupancy(resolution, boxes, torch.device("cpu")), None
+        self._occupancy = Occupancy(resolution, boxes, torch.device("cpu"))
+        self._assigned = self._occupancy.cells
         self.register_buffer("cells", self._occupancy.cells)
         self.register_buffer("density", torch.zeros(self.cells.shape))
 
     def occupancy(self) -> Occupancy:
         """`cells` in the form that kernels use. It follows `load_state_dict`, `to` and edits."""
-        if self._assigned is None or self._assigned.device != self.cells.device or not self._assigned.equal(self.cells):
+        if self._assigned.device != self.cells.device or not self._assigned.equal(self.cells):
             self._occupancy = Occupancy(self.cells.shape[1], self.space.boxes, self.cells.device)
             self._occupancy.assign(self.cells)
             self._assigned = self.cells.clone()

@@ -26,8 +26,8 @@ class Samples(NamedTuple):
 
     @classmethod
     def zeros(cls, count: int, device: torch.device) -> "Samples":
-        floats = (torch.zeros(count, *shape, device=device) for shape in ((3,), (), ()))
-        return cls(*floats, torch.zeros(count, dtype=torch.int32, device=device))
+        position, distance, step = (torch.zeros(count, *shape, device=device) for shape in ((3,), (), ()))
+        return cls(position, distance, step, torch.zeros(count, dtype=torch.int32, device=device))
 
 
 class Shading(NamedTuple):

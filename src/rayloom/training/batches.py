@@ -35,6 +35,7 @@ _RAYS_PER_VIEW = 4  # neighbours in a batch share a photograph, whose errors are
 _FIRST_ERROR, _TYPICAL_ERROR, _LEAST_ERROR = 0.1, 0.02, 0.002
 _ERROR_UPDATE = 0.3
 _HUBER = 0.3
+_DARKEST = 0.3 / 255  # it still rounds to 0; chasing 0 or 1 itself would drive a sigmoid to where it cannot learn
 
 
 class Source(NamedTuple):
@@ -56,13 +57,15 @@ class Targets(NamedTuple):
 
     pixel: Buffer
     tile: Buffer
+    error: Buffer
     backdrop: Buffer  # random, so that transparent pixels can be matched only by empty space
     tally: Buffer  # its weight in an unbiased mean over pixels, and its squared error times that
 
     @classmethod
     def zeros(cls, count: int, device: torch.device) -> "Targets":
         pixel, tile = (torch.zeros(count, dtype=torch.int32, device=device) for _ in range(2))
-        return cls(pixel, tile, torch.zeros(count, 3, device=device), torch.zeros(count, 2, device=device))
+        error, backdrop, tally = (torch.zeros(count, *shape, device=device) for shape in ((), (3,), (2,)))
+        return cls(pixel, tile, error, backdrop, tally)
 
 
 @kernel
@@ -87,14 +90,19 @@ def draw_rays(ray: int, source: Source, seed: Buffer, rays: Rays, jitter: Buffer
 @kernel
 def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels: Blend) -> None:
     """The gradient of the Huber loss. A tile that is drawn more often counts for less, by the root of that."""
-    light, backdrop, tile = pixels.transmittance[ray], targets.backdrop[ray], targets.tile[ray]
+    light, backdrop, known = pixels.transmittance[ray], targets.backdrop[ray], source.errors[targets.tile[ray]]
     if light == DROPPED:
-        targets.tally[ray] = 0.0
+        targets.error[ray], targets.tally[ray] = known, 0.0
         return
     seen = source.pixels[targets.pixel[ray]] / 255.0
-    error = pixels.colour[ray] - seen.w * xyz(seen) + (light + seen.w - 1.0) * backdrop
-    squared, known = dot(error, error) / 3.0, source.errors[tile]
+    error = pixels.colour[ray] - seen.w * clamp(xyz(seen), _DARKEST, 1.0 - _DARKEST) + (light + seen.w - 1.0) * backdrop
     slope = clamp(error, -_HUBER, _HUBER) * (LOSS_SCALE * sqrt(_TYPICAL_ERROR / (known + _LEAST_ERROR)))
     d_pixels.colour[ray], d_pixels.transmittance[ray] = slope, dot(slope, backdrop)
-    source.errors[tile] = known + _ERROR_UPDATE * (clamp(sqrt(squared), 0.0, 1.0) - known)
+    squared = dot(error, error) / 3.0
+    targets.error[ray] = known + _ERROR_UPDATE * (clamp(sqrt(squared), 0.0, 1.0) - known)
     targets.tally[ray, 1] = targets.tally[ray, 0] * squared
+
+
+@kernel
+def remember_errors(ray: int, source: Source, targets: Targets) -> None:
+    source.errors[targets.tile[ray]] = targets.error[ray]

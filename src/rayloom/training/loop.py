@@ -46,7 +46,7 @@ class Health:
         if self.steps > _SETTLING_STEPS and self.recent > _SMALL_ERROR:
             if self.recent > _NO_GAIN * self.untrained:
                 raise _diverged("it fits the photographs no better than at the start")
-            if self.recent > _RELAPSE * self.best:
+            if self.recent > max(_RELAPSE * self.best, self.untrained / 4):
                 raise _diverged(f"its error rose from {self.best:.2g} to {self.recent:.2g}")
 
     @property

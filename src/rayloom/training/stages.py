@@ -52,7 +52,7 @@ class Job(NamedTuple):
 
 
 class Trainer(Protocol):
-    """One stage at work. The loop runs bursts of (`step`, the optimiser, `after_update`), between `plan` and `review`."""
+    """One stage at work. Between `plan` and `review`, the loop repeats `step`, the optimiser and `after_update`."""
 
     parameters: Sequence[Parameter]
     burst: int  # the most steps in one burst

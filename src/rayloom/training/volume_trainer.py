@@ -13,7 +13,7 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Field
-from rayloom.training.batches import LOSS_SCALE, Source, Targets, compare, draw_rays
+from rayloom.training.batches import LOSS_SCALE, Source, Targets, compare, draw_rays, remember_errors
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job
@@ -112,7 +112,9 @@ class VolumeTrainer:
         self.samples_per_ray, self.next_pruning, self._rays = 64.0, _FIRST_PRUNING, 0
         self._generator = torch.Generator(device)
         # A rehearsal, so that pruning's kernels are compiled and loaded before the clock starts.
-        self._prune(Pruner(Occupancy(8, 2, device), torch.ones(2, 8, 8, 8, dtype=torch.bool, device=device), 1), True)
+        rehearsal = Pruner(Occupancy(8, 2, device), possible.new_ones(2, 8, 8, 8), halvings=1)
+        rehearsal.occupancy.assign(rehearsal.possible)
+        self._prune(rehearsal, refine=True)
 
     def plan(self, progress: float, steps: int) -> float:
         settings = self.settings
@@ -154,10 +156,15 @@ class VolumeTrainer:
         def run(shard: _Shard) -> None:
             shard.run(self.source, self.shaping, len(self.shards))
 
+        def remember(shards: list[_Shard]) -> None:
+            for shard in shards:
+                remember_errors(shard.tracer.ray_span, self.source, shard.targets)
+
         if self.recordable:
             graphs.each(self.shards, run)
         else:
             run(self.shards[0])
+        graphs.each([self.shards], remember)  # afterwards and on one thread, so that a run repeats exactly
         self.field.collect([(shard.tracer.shader, shard.gradients) for shard in self.shards])
 
     def after_update(self) -> None:

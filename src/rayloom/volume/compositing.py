@@ -1,6 +1,6 @@
 """The one compositor: emission and absorption along a ray, and its derivative."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rayloom.compute.language import Vector, dot, exp, function
 
@@ -8,10 +8,10 @@ SKY_STEP = 1e30  # the sky is a ray's last sample, and long enough to be opaque 
 
 
 class Blend(NamedTuple):
-    """What a ray has gathered so far, and the share of light that still passes."""
+    """What a ray has gathered so far, and the share of light that still passes; or buffers of both."""
 
     colour: Vector
-    transmittance: float
+    transmittance: Any
 
 
 @function
