@@ -83,7 +83,7 @@ class Bench:
 
     def seeds(self) -> Iterator[Row]:
         """Ten seeds on a thin wire"""
-        capture = write_capture("wire", self.scratch / "wire", size=200, views=60, test_views=8)
+        capture = write_capture("wire", self.scratch / "wire", size=400, views=60, test_views=8)
         truth = np.stack([view.read() for view in capture.held_out]).astype(int)
         wire = (truth[..., 3] > 127) & (truth[..., 0] > 2 * truth[..., 1:3].max(-1))
         scores, found = [], []

@@ -39,7 +39,7 @@ def still_life(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wire(tmp_path_factory):
-    return _generated("wire", tmp_path_factory, size=200, views=40, test_views=6)
+    return _generated("wire", tmp_path_factory, size=400, views=40, test_views=6)
 
 
 @pytest.fixture(scope="session")

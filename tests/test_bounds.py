@@ -63,3 +63,15 @@ def test_too_many_pixels_are_refused_before_any_is_read(still_life):
     views = [dataclasses.replace(view, camera=view.camera.resized(9000, 9000)) for view in still_life.training]
     with pytest.raises(RayloomError, match="--downscale"):
         Photos(views, CPU)
+
+
+@pytest.mark.parametrize("margin", [(0, 0, 0, 0), (0, 0, 0, 255)])
+def test_a_margin_left_by_undistortion_is_no_backdrop(landscape, tmp_path, margin):
+    views = [
+        dataclasses.replace(view, image=tmp_path / f"{index}.png") for index, view in enumerate(landscape.training)
+    ]
+    for view, framed in zip(landscape.training, views, strict=True):
+        pixels = np.full((96, 96, 4), margin, np.uint8)
+        pixels[3:-3, 3:-3] = view.read()[3:-3, 3:-3]
+        Image.fromarray(pixels).save(framed.image)
+    assert Bounds(Photos(views, CPU)).space().boxes > 1

@@ -136,11 +136,11 @@ def test_the_wire_scene_is_nearly_empty_and_only_its_wire_is_red():
     assert (np.pi * radii**2 * (lengths + 4 / 3 * radii)).sum() < 0.05 * np.prod(np.ptp(wire.ENDS, axis=0))
 
 
-def test_the_wire_is_a_pixel_and_a_half_wide():
+def test_the_wire_is_half_a_pixel_wide_at_200():
     camera = SCENES["wire"].camera(-49.4, 0, 200)  # square to the wire
     rgba, _ = photograph("wire", camera)
     slope = 0.45 / np.hypot(0.7, 0.6)
-    assert rgba[:, 80:120, 3].sum() / 255 / (40 * np.hypot(1, slope)) == pytest.approx(1.5, rel=0.05)
+    assert rgba[:, 80:120, 3].sum() / 255 / (40 * np.hypot(1, slope)) == pytest.approx(0.5, rel=0.05)
 
 
 def test_the_landscape_is_opaque_and_reaches_from_its_subject_to_the_sky():

@@ -109,7 +109,7 @@ class Fused:
         self.field = HashField(settings, Space(), torch.randn(grid.shape) / 2, self.network.initial_weights(), device)
         marcher = Marcher(self.field, Space(), device, resolution=16, step=0.1)
         self.rays = camera_rays(CAMERA.resized(12, 10), device)
-        self.tracer = marcher.tracer(rays=120, samples=8192, training=True)
+        self.tracer = marcher.tracer(rays=120, samples=8192, unpruned=marcher.occupancy)
         self.tracer.batch = self.tracer.batch._replace(cutoff=1e-9)
         for buffer, column in zip(self.tracer.batch.rays, self.rays, strict=True):
             buffer.copy_(column)
@@ -121,7 +121,7 @@ class Fused:
     def gradients(self, worth, seed=0):
         batch, device = self.tracer.batch, self.distortion.device
         found, seed = SampleGradients.zeros(8192, 3, device), torch.tensor([seed], dtype=torch.int32, device=device)
-        shaping = Shaping(torch.tensor([worth], device=device), self.distortion, 0.0)
+        shaping = Shaping(torch.tensor([worth], device=device), self.distortion, 0.0, 1.0, batch.scouts)
         backward_through_runs(batch.runs_used, batch, self.d_pixels, seed, shaping, found)
         self.tracer.shader.backward(found)
         self.field.collect([(self.tracer.shader, found)])

@@ -11,6 +11,7 @@ from PIL import Image
 import rayloom
 from rayloom.scene.metrics import to_bytes
 from rayloom.synthetic.scenes import photograph
+from rayloom.volume.pruning import Pruner
 
 
 def with_cameras(capture, change):
@@ -66,38 +67,50 @@ def test_images_of_mixed_and_odd_sizes_train_together(still_life):
     assert rayloom.evaluate(rayloom.train(mixed, steps=500), still_life).psnr > 24
 
 
-def is_red(rgb):
-    rgb = rgb.float()
-    return rgb[..., 0] > rgb[..., 1:].amax(-1) + 60
-
-
 def wire_found(scene, capture):
-    """The share of the wire's clearest pixels that are red in the rendering too."""
+    """The share of the wire's pixels that are reddish in the rendering too."""
+
+    def redness(rgb):
+        return rgb[..., 0].int() - rgb[..., 1:].amax(-1)
+
     found = []
     for view in capture.held_out:
-        truth = references.photograph(view).float()
-        wire = (truth[..., 0] > 2 * truth[..., 1:].amax(-1)).to(scene.device)
-        found.append(is_red(to_bytes(scene.render(view.camera).rgb))[wire])
+        rendered = to_bytes(scene.render(view.camera).rgb).cpu()
+        found.append(redness(rendered)[redness(references.photograph(view)) > 100] > 30)
     return torch.cat(found).float().mean().item()
 
 
 def test_a_thin_wire_survives_on_every_seed(wire):
     assert np.mean([(view.read()[..., 3] == 0).mean() for view in wire.views]) > 0.95
-    scenes = [rayloom.train(wire, steps=400, seed=seed) for seed in range(10)]
+    scenes = [rayloom.train(wire, steps=1000, seed=seed) for seed in range(10)]
     scores = [rayloom.evaluate(scene, wire).psnr for scene in scenes]
-    assert min(scores) > 36 and max(scores) - min(scores) < 1
-    assert min(wire_found(scene, wire) for scene in scenes) > 0.97
+    assert min(scores) > 38 and max(scores) - min(scores) < 1
+    assert min(wire_found(scene, wire) for scene in scenes) > 0.98
     assert references.nearest_photograph_psnr(wire) < 25
 
 
-def test_a_thin_wire_survives_without_an_alpha_channel(wire, tmp_path):
-    views = [dataclasses.replace(view, image=tmp_path / f"{index}.png") for index, view in enumerate(wire.views)]
+def test_a_wire_that_was_pruned_grows_back(wire, monkeypatch):
+    def cut_the_middle_out(pruner, *arguments, **options):
+        update(pruner, *arguments, **options)
+        if (side := pruner.density.shape[1]) > 8 and not cuts:
+            cuts.append(pruner.density[:, side // 3 : -side // 3].zero_())
+            pruner.occupancy.assign(pruner.occupancy.cells & (pruner.density > 0))
+
+    update, cuts = Pruner.update, []
+    monkeypatch.setattr(Pruner, "update", cut_the_middle_out)
+    assert wire_found(rayloom.train(wire, steps=1000), wire) > 0.98 and cuts
+
+
+@pytest.mark.parametrize("backdrop", ["white", "black", "#20b040"])
+def test_an_object_before_a_plain_backdrop_needs_no_alpha_channel(wire, tmp_path, backdrop):
+    views = [dataclasses.replace(view, image=tmp_path / f"{index}.jpg") for index, view in enumerate(wire.views)]
     for view, opaque in zip(wire.views, views, strict=True):
-        Image.fromarray(references.photograph(view).numpy()).save(opaque.image)
+        picture = Image.alpha_composite(Image.new("RGBA", (400, 400), backdrop), Image.fromarray(view.read()))
+        picture.convert("RGB").save(opaque.image, quality=95, subsampling=0)
     capture = dataclasses.replace(wire, views=tuple(views))
-    scene = rayloom.train(capture, steps=2000)
-    assert scene.space.sky and wire_found(scene, capture) > 0.9
-    assert rayloom.evaluate(scene, capture).psnr > 30
+    scene = rayloom.train(capture, steps=1000)
+    assert scene.space.sky and scene.space.boxes == 1 and wire_found(scene, capture) > 0.9
+    assert rayloom.evaluate(scene, capture).psnr > 35
 
 
 def test_a_distant_background_goes_into_the_outer_boxes_and_the_sky(landscape):

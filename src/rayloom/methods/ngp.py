@@ -30,6 +30,7 @@ from rayloom.volume.tracer_gradient import SampleGradients
 from rayloom.volume.volume_scene import VolumeScene
 
 _GEOMETRY_WIDTH = 16
+_CLEAR_LOG_DENSITY = -2.0
 _SHORT_RUN = 50e6  # samples: ten seconds on two cores, which the settings' own defaults suit
 
 
@@ -147,13 +148,13 @@ class HashShader:
 
 def _defaults(job: Job) -> Settings:
     """Detail that a run has too few samples to learn is only noise, so sizes follow the budget, up to the pixels."""
-    device, bounded, base = job.photos.device, job.space.bounded, Settings()
+    device, bounded, base = job.photos.device, job.space.boxes == 1, Settings()
     gpu, detail = devices.is_gpu(device), 1.5 * pixels_across(job.space, job.photos)
     batch = 2**17 if gpu else max(base.batch, 2**12 * devices.workers(device))
     samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * devices.sample_rate(device)
     length = samples / _SHORT_RUN
     steps_across = min(base.steps_across * length**0.32 * (1 if bounded else 0.55), detail, 2048)
-    finest = min(base.finest * length**0.25 * (1 if bounded else 1.5), detail, 4096) * (1 if bounded else 2)
+    finest = min(base.finest * length**0.25 * (1 if bounded else 1.5), detail, 4096)
     grid = min(256 if gpu else 128 if length < 6 else 192, max(steps_across, 64)) / (1 if bounded else 2)
     if not job.budget.steps:
         batch = min(max(batch if gpu else batch // 2, round(base.batch * length**0.7)), 2**19)
@@ -163,7 +164,7 @@ def _defaults(job: Job) -> Settings:
         grid=16 * max(round(grid / 16), 4),
         log2_entries=19 if gpu else 16 + sum(length > mark for mark in (0.4, 6, 25)),  # a CPU's cache is the limit
         coarsest=32 if bounded and finest > 256 else 16,
-        finest=max(round(finest), 32),
+        finest=max(round(finest), 32) * (1 if job.space.bounded else 2),  # contraction halves the inner box
         width=64 if gpu or length > 2 else 32,
         colour_layers=2 if gpu or length > 8 else 1,
     )
@@ -178,9 +179,20 @@ def _scene(
     return VolumeScene(field, marcher, space, history, device)
 
 
+def _start_clear(settings: Settings, table: Tensor, weights: Tensor) -> None:
+    """At a density of one, the fog around a camera would hide a large scene. The networks have no biases, so one
+    feature starts as a constant, and the weights turn that into a lower density."""
+    to_hidden, to_geometry = (block.of(weights) for block in settings.network().blocks[:2])
+    table[: settings.hash_grid().entries[0], 0] = 1
+    hidden = to_hidden[:, 0].relu()
+    to_geometry[0] += (_CLEAR_LOG_DENSITY - to_geometry[0] @ hidden) * hidden / (hidden @ hidden).clamp(min=0.1)
+
+
 def _create(history: History, job: Job) -> VolumeScene[HashField, Marcher]:
     settings, generator = Settings(**history.settings), torch.Generator().manual_seed(job.seed)
     table, weights = settings.hash_grid().initial_table(generator), settings.network().initial_weights(generator)
+    if job.space.boxes > 1:
+        _start_clear(settings, table, weights)
     return _scene(history, job.space, table, weights, job.photos.device)
 
 

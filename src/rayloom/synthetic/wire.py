@@ -4,7 +4,7 @@ from rayloom.synthetic.materials import MARBLE, TILES, Material
 from rayloom.synthetic.shapes import Shape, box, rod, sphere
 
 ENDS = ((-0.7, -0.6, -0.45), (0.7, 0.6, 0.45))
-_RADIUS = 0.0105  # 1.5 pixels wide in a picture of 200
+_RADIUS = 0.0035  # one pixel wide in a picture of 400
 
 
 def shapes() -> list[Shape]:

@@ -34,6 +34,7 @@ _CANDIDATES = 16
 _RAYS_PER_VIEW = 4  # neighbours in a batch share a photograph, whose errors are then in the cache
 _FIRST_ERROR, _TYPICAL_ERROR, _LEAST_ERROR = 0.1, 0.02, 0.002
 _ERROR_UPDATE = 0.3
+_SCOUT_SHARE = 0.5  # and far fewer in nested boxes, where each takes hundreds of samples
 _HUBER = 0.3
 _DARKEST = 0.3 / 255  # it still rounds to 0; chasing 0 or 1 itself would drive a sigmoid to where it cannot learn
 
@@ -44,12 +45,15 @@ class Source(NamedTuple):
     views: int
     pixels: Buffer
     errors: Buffer  # each tile's recent error
+    scout_error: Buffer  # (1,) of the rays from tiles with more error than this, `scout_share` are scouts
+    scout_share: float
 
     @classmethod
     def of(cls, photos: Photos, space: Space) -> "Source":
-        errors = torch.where(photos.coverage > 0, _FIRST_ERROR, _FIRST_ERROR / 10).to(compact_float(photos.device))
+        errors = torch.where(photos.covered, _FIRST_ERROR, _FIRST_ERROR / 10).to(compact_float(photos.device))
         cameras = CameraTable.of(photos.cameras, space, photos.device)
-        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors)
+        scout_error, share = torch.ones(1, device=photos.device), _SCOUT_SHARE / (1 if space.boxes == 1 else 10)
+        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors, scout_error, share)
 
 
 class Targets(NamedTuple):
@@ -69,7 +73,15 @@ class Targets(NamedTuple):
 
 
 @kernel
-def draw_rays(ray: int, source: Source, seed: Buffer, rays: Rays, jitter: Buffer, targets: Targets) -> None:
+def draw_rays(
+    ray: int,
+    source: Source,
+    seed: Buffer,
+    rays: Rays,
+    jitter: Buffer,
+    scouts: Buffer,
+    targets: Targets,
+) -> None:
     """Keeps one of several random tiles of one photograph, in proportion to its error; this needs no tables."""
     chance, layout = uniform(seed[0], ray, arange(8)), source.layout
     view = to_int(uniform(seed[0], -1 - ray // _RAYS_PER_VIEW, arange(1)).x * to_float(source.views))
@@ -84,6 +96,8 @@ def draw_rays(ray: int, source: Source, seed: Buffer, rays: Rays, jitter: Buffer
     targets.pixel[ray], targets.tile[ray] = pixel_index(layout, view, pixel), first + candidates[chosen]
     prefetch(source.pixels, targets.pixel[ray])
     jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
+    # Where the picture stays wrong, a part may have been pruned. Only a ray that ignores the pruning can bring it back.
+    scouts[ray] = errors[chosen] > source.scout_error[0] and chance[7] < source.scout_share
     targets.tally[ray] = vector(sums[_CANDIDATES - 1] / (to_float(_CANDIDATES) * errors[chosen]), 0.0)
 
 

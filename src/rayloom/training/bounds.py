@@ -1,6 +1,8 @@
-"""Where the scene can be, from the cameras and from the photographs' transparency."""
+"""Where the scene can be, from the cameras and from the silhouettes in the photographs."""
 
 import math
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,20 +15,25 @@ from rayloom.errors import RayloomError
 from rayloom.geometry.paths import focus
 from rayloom.geometry.rays import CameraTable, Rays, aim, distort
 from rayloom.geometry.space import Space
-from rayloom.training.photos import TILE, Layout, Photos, pixel_index
+from rayloom.training.photos import TILE, Layout, Photos, pixel_index, shows_something
 from rayloom.volume.occupancy import cell_centres, outside_smaller_boxes
 
 _OPEN_BOXES = 6
 _INNER_SHARE = 0.6  # of the cameras' distance from what they look at: about what they frame
 _SEARCH_RESOLUTION, _SEARCH_PASSES = 48, 3
-_MASK_MISTAKES = 0.04  # the share of photographs whose alpha may wrongly call a place empty
+_OPAQUE_SHARE = 0.99
+
+# The share of photographs that may wrongly call a place empty: by a faulty mask, or by the backdrop's own colour.
+_ALPHA_MISTAKES, _BACKDROP_MISTAKES = 0.04, 0.25
+
+_FEW_VIEWS = 8
 _WITNESSES = 2**16
 _HALF_DIAGONAL = math.sqrt(3)
 
 
 class Silhouettes(NamedTuple):
     layout: Layout
-    covered: Buffer  # for each photograph, a summed-area table over its tiles that are not wholly transparent
+    covered: Buffer  # for each photograph, a summed-area table over its tiles that are covered
     views: int
     mistakes: int
 
@@ -66,7 +73,8 @@ def count_views(
             if empty > silhouettes.mistakes:
                 seen = 0
                 break
-    counts[cell] = seen
+    allowed = max(silhouettes.mistakes * seen // silhouettes.views, 1)  # fewer, where fewer cameras look
+    counts[cell] = seen if empty <= allowed else 0
 
 
 @kernel
@@ -87,38 +95,36 @@ def best_along_ray(
 
 
 @kernel
-def read_alpha(ray: int, layout: Layout, pixels: Buffer, picks: Buffer, alpha: Buffer) -> None:
+def check_picks(ray: int, layout: Layout, pixels: Buffer, backdrop: Buffer, picks: Buffer, shown: Buffer) -> None:
     pick = picks[ray]
-    alpha[ray] = pixels[pixel_index(layout, pick.x, vector(pick.y, pick.z)), 3]
+    shown[ray] = shows_something(pixels[pixel_index(layout, pick.x, vector(pick.y, pick.z))], backdrop[0])
 
 
 class Bounds:
-    """Space carving: nothing lies where no camera looks, or where photographs are transparent."""
+    """Space carving: nothing lies where no camera looks, or where photographs show only their backdrop."""
 
     def __init__(self, photos: Photos) -> None:
-        self.photos, views = photos, len(photos.cameras)
-        covered = photos.coverage > 0
+        self.photos, views, covered = photos, len(photos.cameras), photos.covered
         if not covered.any():
-            raise RayloomError("every training photograph is wholly transparent; check their alpha channel")
-        self.transparent = float(covered.count_nonzero()) < 0.99 * len(covered)
-        if self.transparent:
-            sums = [
-                tiles.cumsum(0, dtype=torch.int32).cumsum(1, dtype=torch.int32) for tiles in photos.by_view(covered)
-            ]
-            table, mistakes = torch.cat([part.flatten() for part in sums]), int(_MASK_MISTAKES * views)
-            self._witnesses = self._pick_covered_pixels()
+            raise RayloomError("every training photograph is wholly transparent or of one colour; check the images")
+        plain = bool(photos.backdrop.any())
+        self.sky = plain or int(covered.count_nonzero()) > _OPAQUE_SHARE * len(covered)
+        if photos.is_object or not self.sky:
+            sums = [part.cumsum(0, dtype=torch.int32).cumsum(1, dtype=torch.int32) for part in photos.by_view(covered)]
+            table = torch.cat([part.flatten() for part in sums])
+            mistakes = int((_BACKDROP_MISTAKES if plain else _ALPHA_MISTAKES) * views)
         else:
             table, mistakes = torch.zeros(1, dtype=torch.int32, device=photos.device), views
         self._silhouettes = Silhouettes(photos.layout, table, views, mistakes)
 
     def space(self) -> Space:
-        """A tight box around an object on a transparent background; otherwise nested boxes, and a sky if opaque."""
+        """A tight box around an object, and otherwise nested boxes. There is a sky unless the backdrop is clear."""
         centre = focus(self.photos.cameras)
         distances = [float(np.linalg.norm(camera.position - centre)) for camera in self.photos.cameras]
-        if self.transparent and (box := self._shrink(Space(tuple(centre.tolist()), 2 * max(distances)))):
+        around_cameras = Space(tuple(centre.tolist()), 2 * max(distances), sky=self.sky)
+        if self.photos.is_object and (box := self._shrink(around_cameras)):
             return box
-        radius = _INNER_SHARE * float(np.median(distances))
-        return Space(tuple(centre.tolist()), radius, _OPEN_BOXES, sky=not self.transparent)
+        return replace(around_cameras, radius=_INNER_SHARE * float(np.median(distances)), boxes=_OPEN_BOXES)
 
     def possible_cells(self, space: Space, side: int) -> Tensor:
         """(boxes, side, side, side), true where something may be."""
@@ -126,7 +132,10 @@ class Bounds:
         counts = torch.empty(space.boxes, side, side, side, dtype=torch.int32, device=self.photos.device)
         for box in range(space.boxes):
             count_views(side**3, cameras, self._silhouettes, side, 2.0**box, counts[box].view(-1))
-        fewest = self._fewest_views(cameras, counts[0]) if space.bounded and self.transparent else 1
+        if space.boxes == 1:
+            fewest = self._fewest_views(cameras, counts[0])
+        else:  # one camera alone cannot place what it sees, and would hang it in front of its lens
+            fewest = 2 if len(self.photos.cameras) > _FEW_VIEWS else 1
         return outside_smaller_boxes(counts >= fewest)
 
     def _shrink(self, space: Space) -> Space | None:
@@ -140,7 +149,8 @@ class Bounds:
             if attempt == 0 and max(-low.min(), high.max()) > 1 - 2 * half_cell:
                 return None
             centre = np.array(space.centre) + space.radius * (low + high) / 2
-            space = Space(tuple(centre.tolist()), space.radius * float((high - low).max() / 2 + half_cell))
+            radius = space.radius * float((high - low).max() / 2 + half_cell)
+            space = replace(space, centre=tuple(centre.tolist()), radius=radius)
         return space
 
     def _fewest_views(self, cameras: CameraTable, counts: Tensor) -> int:
@@ -153,14 +163,16 @@ class Bounds:
         best = best[best > 0]
         return max(1, int(best.min()) // 2) if len(best) else 1
 
-    def _pick_covered_pixels(self) -> Tensor:
+    @cached_property
+    def _witnesses(self) -> Tensor:
+        """Random pixels that show the object, as rows of (view, column, row)."""
         photos, generator = self.photos, torch.Generator().manual_seed(0)
         views = torch.randint(len(photos.cameras), (_WITNESSES,), generator=generator).to(photos.device)
         pixels = torch.rand(_WITNESSES, 2, generator=generator).to(photos.device) * photos.layout.size[views]
         picks = torch.cat([views[:, None], pixels], 1).int()
-        alpha = torch.empty(_WITNESSES, dtype=torch.int32, device=photos.device)
-        read_alpha(_WITNESSES, photos.layout, photos.pixels, picks, alpha)
-        return picks[alpha > 0]
+        shown = torch.empty(_WITNESSES, dtype=torch.uint8, device=photos.device)
+        check_picks(_WITNESSES, photos.layout, photos.pixels, photos.backdrop, picks, shown)
+        return picks[shown.bool()]
 
 
 def pixels_across(space: Space, photos: Photos) -> float:

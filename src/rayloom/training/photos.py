@@ -9,12 +9,15 @@ from torch import Tensor
 from rayloom.captures.capture import View
 from rayloom.compute import threads
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, Vector, function, minimum, to_int, vector
+from rayloom.compute.language import Buffer, Vector, absolute, function, largest, minimum, vector
 from rayloom.errors import RayloomError
 from rayloom.progress import Progress, Status, silent
 
 TILE = 8  # pixels are grouped in squares of this side
 MAX_PIXELS = 2**31
+
+_PLAIN = 4  # how far from a plain backdrop its pixels may be, of 255: what JPEG leaves
+_CLEAR_BORDER, _CLEAR_TILES = 0.7, 0.2  # the shares that are empty around an object
 
 
 class Layout(NamedTuple):
@@ -40,14 +43,23 @@ def pixel_index(layout: Layout, view: int, pixel: Vector) -> int:
     return layout.first_pixel[view] + pixel.y * layout.size[view].x + pixel.x
 
 
+@function
+def shows_something(pixel: Vector, backdrop: Vector) -> bool:
+    return pixel.w > 0 and largest(absolute(pixel - backdrop)) > (_PLAIN if backdrop.w > 0 else 0)
+
+
 @kernel
-def find_coverage(tile: int, layout: Layout, view: int, pixels: Buffer, coverage: Buffer) -> None:
+def find_coverage(tile: int, layout: Layout, view: int, pixels: Buffer, backdrop: Buffer, covered: Buffer) -> None:
     corner, extent = tile_corner(layout, view, tile)
-    most = to_int(0)
+    found = False
     for row in range(extent.y):
         for column in range(extent.x):
-            most = max(most, pixels[pixel_index(layout, view, corner + vector(column, row)), 3])
-    coverage[layout.first_tile[view] + tile] = most
+            found |= shows_something(pixels[pixel_index(layout, view, corner + vector(column, row))], backdrop[0])
+    covered[layout.first_tile[view] + tile] = found
+
+
+def _border(image: Tensor) -> Tensor:
+    return torch.cat([side[:: max(1, len(side) // 16)] for side in (image[0], image[-1], image[:, 0], image[:, -1])])
 
 
 class Photos:
@@ -55,7 +67,9 @@ class Photos:
 
     Attributes:
         pixels: (pixels, 4) uint8, sRGB with straight alpha.
-        coverage: (tiles,) uint8, the largest alpha in each tile.
+        backdrop: (1, 4) uint8, the plain colour behind an object; all zero if it is transparent, or there is none.
+        covered: (tiles,) bool, whether a tile shows anything but that.
+        is_object: whether they show a thing with nothing around it.
     """
 
     def __init__(self, views: Sequence[View], device: torch.device, progress: Progress = silent) -> None:
@@ -72,15 +86,32 @@ class Photos:
         self.layout = Layout(*(column.to(device) for column in (size.int(), tiles.int(), *starts)))
         self.tile_shapes: list[list[int]] = tiles.flip(1).tolist()
         self.pixels = torch.empty(int(pixel_counts.sum()), 4, dtype=torch.uint8, device=device)
-        self.coverage = torch.empty(int(tile_counts.sum()), dtype=torch.uint8, device=device)
 
         def load(view: View, place: Tensor) -> None:
             place.copy_(torch.from_numpy(view.read().copy()).view(-1, 4))
 
-        for done, _ in enumerate(threads.pool().map(load, views, self.pixels.split(pixel_counts.tolist())), 1):
+        images = self.pixels.split(pixel_counts.tolist())
+        for done, _ in enumerate(threads.pool().map(load, views, images), 1):
             progress(Status("loading", done / len(views), f"{done} images"))
-        for view, count in enumerate(tile_counts.tolist()):
-            find_coverage(count, self.layout, view, self.pixels, self.coverage)
+        borders = [_border(image.view(c.height, c.width, 4)) for image, c in zip(images, self.cameras, strict=True)]
+        self._find_backdrop(torch.cat(borders).int())
+
+    def _find_backdrop(self, border: Tensor) -> None:
+        usual, clear = border.median(0, keepdim=True).values, border.new_zeros(1, 4)
+        if usual[0, 3] == 255 and ((border - usual).abs().amax(1) <= _PLAIN).float().mean() > _CLEAR_BORDER:
+            self.is_object = self._cover(usual) > _CLEAR_TILES
+            if self.is_object:
+                return
+        self.is_object = self._cover(clear) > _CLEAR_TILES and bool((border[:, 3] == 0).float().mean() > _CLEAR_BORDER)
+
+    def _cover(self, backdrop: Tensor) -> float:
+        """Returns the share of tiles that are empty."""
+        counts = [rows * columns for rows, columns in self.tile_shapes]
+        self.backdrop = backdrop.byte()
+        self.covered = torch.empty(sum(counts), dtype=torch.bool, device=self.device)
+        for view, count in enumerate(counts):
+            find_coverage(count, self.layout, view, self.pixels, self.backdrop, self.covered.view(torch.uint8))
+        return 1 - int(self.covered.count_nonzero()) / sum(counts)
 
     def by_view(self, tiles: Tensor) -> list[Tensor]:
         """Values for all tiles, as one (rows, columns) view for each photograph."""

@@ -26,7 +26,8 @@ from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_th
 
 _SMALLEST_SHARD, _SMALLEST_ROOM = 2**11, 2**14  # samples
 _KEPT_SHARE = 0.4  # of the samples, for the backward pass
-_FAINT_DENSITY = 0.025
+_FAINT_DENSITY, _NOTICEABLE_WEIGHT = 0.025, 0.05
+_SCOUT_ERROR = 3  # times the root mean square
 _FIRST_BATCH_SHARE = 0.25
 _WARM_UP_STEPS, _DECAY_SHARE, _LAST_RATE_SHARE = 64, 0.5, 0.01
 _DISTORTION_WARM_UP_STEPS = 256
@@ -65,9 +66,9 @@ def begin_batch(_: int, seed: Buffer, stride: int, kept: Buffer) -> None:
 class _Shard:
     """A part of the batch. On the CPU it goes from pixels to gradients on one thread, and stays in its cache."""
 
-    def __init__(self, marcher: Marcher, room: int) -> None:
+    def __init__(self, marcher: Marcher, unpruned: Occupancy, room: int) -> None:
         device, rays = marcher.step.device, room // 4
-        self.tracer = marcher.tracer(rays=rays, samples=room, training=True)
+        self.tracer = marcher.tracer(rays=rays, samples=room, unpruned=unpruned)
         self.targets = Targets.zeros(rays, device)
         self.d_pixels = Blend._make(torch.zeros_like(each) for each in self.tracer.batch.pixels[:2])
         self.gradients = SampleGradients.zeros(room, marcher.field.channels, device)
@@ -76,7 +77,7 @@ class _Shard:
     def run(self, source: Source, shaping: Shaping, shards: int) -> None:
         tracer, batch = self.tracer, self.tracer.batch
         begin_batch(1, self.seed, shards, self.gradients.span)
-        draw_rays(tracer.ray_span, source, self.seed, batch.rays, batch.jitter, self.targets)
+        draw_rays(tracer.ray_span, source, self.seed, batch.rays, batch.jitter, batch.scouts, self.targets)
         tracer.trace()
         compare(tracer.ray_span, source, self.targets, batch.pixels, self.d_pixels)
         backward_through_runs(batch.runs_used, batch, self.d_pixels, self.seed, shaping, self.gradients)
@@ -102,12 +103,22 @@ class VolumeTrainer:
         self.pruner = Pruner(marcher.occupancy, possible, halvings=1 if settings.grid < 256 else 2)
         if not job.resuming:
             marcher.occupancy.assign(self.pruner.possible)
+        unpruned = Occupancy(settings.grid, job.space.boxes, device)
+        unpruned.assign(possible)
         shards = 1
         if field.recordable and devices.workers(device) > 1:  # two each, so that no thread waits long for another
             shards = max(1, min(2 * devices.workers(device), settings.batch // _SMALLEST_SHARD))
-        self.shards = [_Shard(marcher, max(2 * settings.batch // shards, _SMALLEST_ROOM)) for _ in range(shards)]
-        self.shaping = Shaping(torch.full((1,), 0.1, device=device), torch.zeros(1, device=device), _FAINT_DENSITY)
-        self._first_across = min(48 if job.space.bounded else 24, settings.steps_across)
+        self.shards = [
+            _Shard(marcher, unpruned, max(2 * settings.batch // shards, _SMALLEST_ROOM)) for _ in range(shards)
+        ]
+        self.shaping = Shaping(
+            torch.full((1,), 0.1, device=device),
+            torch.zeros(1, device=device),
+            _FAINT_DENSITY,
+            _NOTICEABLE_WEIGHT,
+            self.pruner.hits,
+        )
+        self._first_across = min(48 if job.space.boxes == 1 else 24, settings.steps_across)
         self.steps_across: float = self._first_across
         self.samples_per_ray, self.next_pruning, self._rays = 64.0, _FIRST_PRUNING, 0
         self._generator = torch.Generator(device)
@@ -134,15 +145,14 @@ class VolumeTrainer:
         return settings.rate * min(1, warm_up, decay)
 
     def _shorten_steps(self, progress: float) -> None:
-        """While the scene is still fog, shorter steps would only take rays out of the batch."""
+        """While the scene is still fog, shorter steps would only take rays out of the batch, so they lag."""
         first, last = self._first_across, self.settings.steps_across
         if self.samples_per_ray < max(12, last / 16) * (1 + progress):
             self.steps_across = min(first * (last / first) ** math.sqrt(progress), 1.2 * self.steps_across)
+        self.steps_across = max(self.steps_across, first * (last / first) ** progress / 2)
         self.marcher.step.fill_(2 / self.steps_across)
 
     def _prune(self, pruner: Pruner, refine: bool) -> None:
-        if refine:
-            pruner.refine()
         threshold = self.settings.threshold * self.steps_across / 2
         pruner.update(
             self.field.density,
@@ -151,6 +161,8 @@ class VolumeTrainer:
             explore=_EXPLORED_SHARE,
             generator=self._generator,
         )
+        if refine:
+            pruner.refine()
 
     def step(self) -> None:
         def run(shard: _Shard) -> None:
@@ -174,17 +186,26 @@ class VolumeTrainer:
         wanted, kept, weight, error = torch.stack([shard.figures(self._rays) for shard in self.shards]).sum(0).tolist()
         self.samples_per_ray = max(wanted / (self._rays * len(self.shards)), self.samples_per_ray / 2)
         self.shaping.worth.mul_(min(max(kept / max(wanted, 1) / _KEPT_SHARE, 0.5), 2)).clamp_(1e-4, 1e2)
-        return error / max(weight, 1e-9)
+        error /= max(weight, 1e-9)
+        self.source.scout_error.fill_(_SCOUT_ERROR * math.sqrt(error))
+        return error
+
+    def _buffers(self) -> dict[str, Tensor]:
+        source = self.source
+        return {
+            "errors": source.errors,
+            "scout": source.scout_error,
+            "worth": self.shaping.worth,
+            "hits": self.pruner.hits,
+        }
 
     def state(self) -> dict[str, Tensor]:
         numbers = torch.tensor([self.samples_per_ray, self.steps_across, self.next_pruning], dtype=torch.float64)
-        tensors = {"errors": self.source.errors, "density": self.pruner.density, "worth": self.shaping.worth}
-        return tensors | {"numbers": numbers}
+        return self._buffers() | {"density": self.pruner.density, "numbers": numbers}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.source.errors.copy_(expect(state, "errors", len(self.source.errors)))
-        self.shaping.worth.copy_(expect(state, "worth", 1))
-        self.pruner.density = expect(state, "density", *self.marcher.occupancy.clearance.shape).to(
-            self.marcher.step.device
-        )
+        for name, buffer in self._buffers().items():
+            buffer.copy_(expect(state, name, *buffer.shape))
+        density = expect(state, "density", *self.marcher.occupancy.clearance.shape)
+        self.pruner.density = density.to(self.marcher.step.device)
         self.samples_per_ray, self.steps_across, self.next_pruning = expect(state, "numbers", 3).tolist()

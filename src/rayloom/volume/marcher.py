@@ -58,13 +58,13 @@ class Marcher:
         self.occupancy, self.step = Occupancy(resolution, space.boxes, device), torch.tensor([step], device=device)
         self.room = _GPU_ROOM if devices.is_gpu(device) else _CPU_ROOM
 
-    def tracer(self, *, rays: int, samples: int, training: bool = False) -> Tracer:
+    def tracer(self, *, rays: int, samples: int, unpruned: Occupancy | None = None) -> Tracer:
         return Tracer(
             self.field,
             self.occupancy,
             self.step,
             sky=self.sky,
-            training=training,
+            unpruned=unpruned,
             rays=rays,
             samples=samples,
             quotas=_GPU_QUOTAS if devices.is_gpu(self.step.device) else _CPU_QUOTAS,

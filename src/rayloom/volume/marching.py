@@ -57,25 +57,33 @@ def clip(grid: Grid, origin: Vector, direction: Vector) -> Path:
 
 
 @function
-def cell_along(coordinates: Vector, radius: Vector, side: int) -> Vector:
-    return to_int(clamp((coordinates / radius + 1.0) * (0.5 * to_float(side)), 0.0, to_float(side - 1)))
+def cell_along(coordinate: Vector, radius: Vector, side: int) -> Vector:
+    return to_int(clamp((coordinate / radius + 1.0) * (0.5 * to_float(side)), 0.0, to_float(side - 1)))
+
+
+@function
+def cell_at(grid: Grid, x: Vector, y: Vector, z: Vector) -> tuple[Vector, Vector, Vector]:
+    """For one point or a vector of them: its cell in the smallest box that holds it, that box's half-width, and how
+    far the point is from that box's wall."""
+    norm, side = maximum(maximum(absolute(x), absolute(y)), absolute(z)), grid.resolution[0]
+    box = clamp(exponent(norm) + 1, 0, grid.boxes - 1 if grid.nested else 0)
+    radius = to_float(1 << box)
+    row = (box * side + cell_along(x, radius, side)) * side + cell_along(y, radius, side)
+    return row * side + cell_along(z, radius, side), radius, radius - norm
 
 
 @function
 def survey(grid: Grid, path: Path, t: float, step: float) -> Window:
-    origin, direction, side = path.origin, path.direction, grid.resolution[0]
+    origin, direction = path.origin, path.direction
     if grid.nested:  # steps are even in the inner box, and grow with the boxes beyond it
         step *= maximum(largest(absolute(origin + t * direction)), 1.0)
     ts = t + grid.window[0] * step
     x, y, z = origin.x + ts * direction.x, origin.y + ts * direction.y, origin.z + ts * direction.z
-    norm = maximum(maximum(absolute(x), absolute(y)), absolute(z))
-    box = clamp(exponent(norm) + 1, 0, grid.boxes - 1 if grid.nested else 0)
-    radius = to_float(1 << box)
-    cell = ((box * side + cell_along(x, radius, side)) * side + cell_along(y, radius, side)) * side
-    clearance, last = grid.clearance[cell + cell_along(z, radius, side)], len(ts) - 1
-    free = to_float(clearance[last] - 1) * (2.0 * radius[last] / to_float(side))
+    cells, radius, to_wall = cell_at(grid, x, y, z)
+    clearance, last = grid.clearance[cells], len(ts) - 1
+    free = to_float(clearance[last] - 1) * (2.0 * radius[last] / to_float(grid.resolution[0]))
     if grid.nested:  # a box knows nothing of the next
-        free = minimum(free, radius[last] - norm[last])
+        free = minimum(free, to_wall[last])
     leap = to_int(clamp(free * (1.0 / (largest(absolute(direction)) * step)), 0.0, 1e6))
     return Window(t, step, bit_mask((clearance == 0) & (ts < path.length)), t + to_float(len(ts) + leap) * step)
 

@@ -7,9 +7,14 @@ from torch import Tensor
 
 from rayloom.volume.occupancy import Occupancy, cell_centres, halved
 
+_HIT_DENSITY = 1.5  # times the threshold, so that a cell outlives its last hit by one more update
+
 
 class Pruner:
     """Tracks a fading maximum of the density in each cell, as Instant-NGP does (appendix E.2).
+
+    A random probe mostly misses a part that is thinner than its cell, so training also marks, in `hits`, the cells
+    where its samples stopped light.
 
     Args:
         possible: (boxes, side, side, side), the cells that may ever be occupied.
@@ -21,6 +26,7 @@ class Pruner:
         for _ in range(halvings):
             self._possible.append(halved(self._possible[-1]))
         self.density = torch.zeros(self._possible[-1].shape, device=possible.device)
+        self.hits = torch.zeros(possible.numel(), dtype=torch.uint8, device=possible.device)
 
     @property
     def possible(self) -> Tensor:
@@ -55,6 +61,9 @@ class Pruner:
         found = density_at(cell_centres(cells, side, offsets)) * 2.0 ** cells[:, 0]
         self.density *= decay
         self.density[*cells.T] = known = torch.maximum(self.density[*cells.T], found)
+        hits = self.hits[: possible.numel()]
+        self.density.clamp_(min=hits.view_as(possible) * (_HIT_DENSITY * threshold))
+        hits.zero_()
         self.occupancy.assign((self.density >= known.mean().nan_to_num().clamp(max=threshold)) & possible)
 
 

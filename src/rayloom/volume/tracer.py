@@ -16,7 +16,7 @@ from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Field, Pixels, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
 from rayloom.volume.distortion import MOMENTS, gather_moments
-from rayloom.volume.marching import UNLIMITED, Path, clip, count_samples, next_window, write_samples
+from rayloom.volume.marching import UNLIMITED, clip, count_samples, next_window, write_samples
 from rayloom.volume.occupancy import Grid, Occupancy
 
 DROPPED = -1.0  # the transmittance of a ray whose samples found no room
@@ -43,6 +43,8 @@ class Batch(NamedTuple):
     jitter: Buffer
     pixels: Pixels
     training: bool
+    unpruned: Grid  # what scouts march through
+    scouts: Buffer
     moments: Buffer
     runs: Runs
     samples: Samples
@@ -53,10 +55,11 @@ class Batch(NamedTuple):
 
 
 @function
-def place_run(batch: Batch, ray: int, path: Path, t: float, quota: int, so_far: Blend) -> None:
-    step = batch.step[0]
-    window = next_window(batch.grid, path, t, step)
-    count = count_samples(batch.grid, path, window, step, quota)
+def place_run(batch: Batch, ray: int, t: float, quota: int, so_far: Blend) -> None:
+    grid, step = batch.unpruned if batch.training and batch.scouts[ray] else batch.grid, batch.step[0]
+    path = clip(grid, batch.rays.origin[ray], batch.rays.direction[ray])
+    window = next_window(grid, path, t, step)
+    count = count_samples(grid, path, window, step, quota)
     leaves = count < quota
     meets_sky = batch.sky and leaves
     needed = count + (1 if meets_sky else 0)
@@ -66,7 +69,7 @@ def place_run(batch: Batch, ray: int, path: Path, t: float, quota: int, so_far: 
     if first < 0 or first + needed > batch.room:
         batch.pixels.transmittance[ray] = DROPPED
         return
-    resume = write_samples(batch.grid, path, window, step, ray, batch.samples, first, first + count)
+    resume = write_samples(grid, path, window, step, ray, batch.samples, first, first + count)
     if meets_sky:
         sky = first + count
         batch.samples.position[sky], batch.samples.ray[sky] = path.direction * _SKY_DISTANCE, ray
@@ -84,8 +87,7 @@ def start_rays(ray: int, batch: Batch, quota: int) -> None:
     batch.pixels.colour[ray], batch.pixels.transmittance[ray], batch.pixels.distance[ray] = nothing, 1.0, _NOTHING
     if batch.training:
         batch.moments[ray] = 0.0
-    path = clip(batch.grid, batch.rays.origin[ray], batch.rays.direction[ray])
-    place_run(batch, ray, path, batch.jitter[ray] * batch.step[0], quota, Blend(nothing, 1.0))
+    place_run(batch, ray, batch.jitter[ray] * batch.step[0], quota, Blend(nothing, 1.0))
 
 
 @kernel
@@ -110,8 +112,7 @@ def advance_rays(run: int, batch: Batch, quota: int) -> None:
         return
     if quota < UNLIMITED and depth > 0.1:  # inside a surface: ask only for what its density would take to end the ray
         quota = min(quota, to_int(log(blend.transmittance / batch.cutoff) / depth) + 1)
-    path = clip(batch.grid, batch.rays.origin[ray], batch.rays.direction[ray])
-    place_run(batch, ray, path, batch.runs.resume[run], quota, blend)
+    place_run(batch, ray, batch.runs.resume[run], quota, blend)
 
 
 @kernel
@@ -134,7 +135,8 @@ class Tracer:
 
     Args:
         step: (1,) the distance between samples in the inner box.
-        training: keep what the backward pass needs, instead of the distances.
+        unpruned: given for training, which keeps what the backward pass needs instead of the distances. Rays that
+            are marked as scouts march through it.
         quotas: the most samples that a ray gets in each round; one last round gives it all that it still needs.
         cutoff: rays end when their transmittance falls below this.
     """
@@ -146,13 +148,14 @@ class Tracer:
         step: Tensor,
         *,
         sky: bool,
-        training: bool,
+        unpruned: Occupancy | None,
         rays: int,
         samples: int,
         quotas: Sequence[int],
         cutoff: float,
     ) -> None:
         device, channels = step.device, field.channels
+        training = unpruned is not None
         before = Shading.zeros(samples, channels, device)
         self.batch = Batch(
             grid=occupancy.grid,
@@ -163,6 +166,8 @@ class Tracer:
             jitter=torch.full((rays,), 0.5, device=device),
             pixels=Pixels.empty(rays, channels, device),
             training=training,
+            unpruned=(unpruned or occupancy).grid,
+            scouts=torch.zeros(rays, dtype=torch.uint8, device=device),
             moments=torch.zeros(rays if training else 1, MOMENTS, device=device),
             runs=Runs(
                 place=torch.zeros(samples, 3, dtype=torch.int32, device=device),

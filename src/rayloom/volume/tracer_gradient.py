@@ -9,6 +9,7 @@ from rayloom.compute.language import Buffer, absolute, arange, fetch_add, total,
 from rayloom.scene.protocols import Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb, absorb_backward
 from rayloom.volume.distortion import distortion_slope, gather_moments
+from rayloom.volume.marching import cell_at
 from rayloom.volume.tracer import DROPPED, Batch, new_span
 
 _SIGMOID_SLOPE = 0.25
@@ -20,6 +21,8 @@ class Shaping(NamedTuple):
     worth: Buffer  # (1,) a sample whose gradient is smaller is kept only with a chance in proportion
     distortion: Buffer  # (1,) the weight of the distortion loss
     faint: float  # the density below which a place is empty enough
+    noticeable: float  # a sample with more weight than this marks its cell in `hits`
+    hits: Buffer
 
 
 class SampleGradients(NamedTuple):
@@ -57,6 +60,9 @@ def backward_through_runs(
             moments = gather_moments(moments, before, after, samples.distance[sample], step)
             slope = distortion_slope(moments, batch.moments[ray], before, after, samples.distance[sample], step)
             d_density += shaping.distortion[0] * slope
+            if before.transmittance - after.transmittance > shaping.noticeable:
+                position = samples.position[sample]
+                shaping.hits[cell_at(batch.grid, position.x, position.y, position.z)[0]] = 1
         if density < shaping.faint:
             # Under an exponential, a faint density has almost no slope. Pushed further down, or left without a
             # pull, thin parts could never grow back.
