@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from rayloom import RayloomError
+from rayloom import Camera, RayloomError
 from rayloom.geometry.rays import camera_rays
 from rayloom.synthetic.scenes import photograph
 from rayloom.training.bounds import Bounds
@@ -38,13 +38,36 @@ def test_silhouettes_give_a_tight_box_that_loses_no_surface(name, fixture, reque
     assert_holds_tightly(capture.training, surface_points(name, capture.cameras[::5]))
 
 
-def test_one_wrong_silhouette_carves_nothing_away(still_life, tmp_path):
+def changed(views, folder, change):
+    """The views with `change` applied to their pixels; it may crop them evenly."""
+    for index, view in enumerate(views):
+        pixels = change(view.read().copy())
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+        side = len(pixels)
+        camera = dataclasses.replace(view.camera, width=side, height=side, cx=side / 2, cy=side / 2)
+        yield dataclasses.replace(view, image=folder / f"{index}.png", camera=camera)
+
+
+@pytest.mark.parametrize("rows_lost", [48, 96])
+def test_one_wrong_silhouette_carves_nothing_away(still_life, tmp_path, rows_lost):
+    cut = changed(
+        still_life.training[:1], tmp_path, lambda pixels: pixels * (np.arange(96) >= rows_lost)[:, None, None]
+    )
+    assert_holds_tightly([*cut, *still_life.training[1::3]], surface_points("still-life", still_life.cameras[::5]))
+
+
+def test_one_wrong_pose_leaves_the_box_tight(still_life):
     first, *others = still_life.training
-    pixels = first.read().copy()
-    pixels[:48] = 0
-    Image.fromarray(pixels).save(tmp_path / "cut.png")
-    views = [dataclasses.replace(first, image=tmp_path / "cut.png"), *others]
+    askew = Camera.looking_at(first.camera.position, (0.7, 0.7, 0), width=96, height=96, focal=first.camera.fx)
+    views = [dataclasses.replace(first, camera=askew), *others]
     assert_holds_tightly(views, surface_points("still-life", still_life.cameras[::5]))
+
+
+@pytest.mark.parametrize("margin", [18, 32])
+def test_a_cropped_object_gets_no_sky(still_life, tmp_path, margin):
+    views = list(changed(still_life.training, tmp_path, lambda pixels: pixels[margin:-margin, margin:-margin]))
+    space = Bounds(Photos(views, CPU)).space()
+    assert not space.sky and (space.boxes == 1 or margin > 18)
 
 
 def test_opaque_photographs_get_nested_boxes_and_a_sky(landscape):
@@ -67,11 +90,15 @@ def test_too_many_pixels_are_refused_before_any_is_read(still_life):
 
 @pytest.mark.parametrize("margin", [(0, 0, 0, 0), (0, 0, 0, 255)])
 def test_a_margin_left_by_undistortion_is_no_backdrop(landscape, tmp_path, margin):
-    views = [
-        dataclasses.replace(view, image=tmp_path / f"{index}.png") for index, view in enumerate(landscape.training)
-    ]
-    for view, framed in zip(landscape.training, views, strict=True):
-        pixels = np.full((96, 96, 4), margin, np.uint8)
-        pixels[3:-3, 3:-3] = view.read()[3:-3, 3:-3]
-        Image.fromarray(pixels).save(framed.image)
-    assert Bounds(Photos(views, CPU)).space().boxes > 1
+    def frame(pixels):
+        pixels[:3] = pixels[-3:] = pixels[:, :3] = pixels[:, -3:] = margin
+        return pixels
+
+    assert Bounds(Photos(list(changed(landscape.training, tmp_path, frame)), CPU)).space().boxes > 1
+
+
+def test_a_masked_sky_does_not_cut_off_the_ground(landscape, tmp_path):
+    skies = iter([np.isnan(photograph("landscape", view.camera)[1]) for view in landscape.training])
+    views = list(changed(landscape.training, tmp_path, lambda pixels: pixels * ~next(skies)[..., None]))
+    space = Bounds(Photos(views, CPU)).space()
+    assert space.boxes > 1 and not space.sky

@@ -164,3 +164,13 @@ def test_mistakes_are_refused(mistake):
 def test_docstring_examples(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed
+
+
+def test_a_grid_recovers_from_nans_and_from_inference_mode():
+    grid = OccupancyGrid(resolution=8)
+    grid.update(lambda points: torch.full((len(points),), torch.nan))
+    grid.cells[0, 0] = False
+    with torch.inference_mode():
+        march(*random_rays(3), grid, step=0.1)
+    grid.update(lambda points: torch.ones(len(points)))
+    assert grid.cells.all()

@@ -71,20 +71,29 @@ def test_unfinished_training_is_not_overwritten_by_accident(still_life, tmp_path
     assert rayloom.train(still_life, output=output, steps=20, force=True).history.steps == 20
 
 
-def test_resuming_a_finished_model_leaves_it_alone(still_life, model):
+def test_an_unfinished_model_without_its_checkpoint_is_not_called_finished(still_life, tmp_path):
+    interrupt(still_life, tmp_path / "a", steps=100)
+    checkpoint_path(tmp_path / "a").unlink()
+    with pytest.raises(rayloom.RayloomError, match="checkpoint is gone"):
+        rayloom.train(still_life, output=tmp_path / "a", resume=True)
+
+
+def test_resuming_a_finished_model_leaves_it_alone(still_life, wire, model):
+    with pytest.raises(rayloom.RayloomError, match="other photographs"):
+        rayloom.train(wire, output=model, resume=True)
     before = model.read_bytes()
     rayloom.train(still_life, output=model, resume=True, steps=3)
     assert model.read_bytes() == before
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_command_resumes_with_the_same_schedule(still_life, trained, tmp_path, how):
     output, steps = tmp_path / "a.rayloom", trained.history.steps
     with subprocess.Popen(command(still_life, output, "--steps", str(steps), "--device", "cpu")) as process:
         while not checkpoint_path(output).exists() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(how)
-    assert (process.returncode, output.exists()) == ((130, True) if how == signal.SIGINT else (-9, False))
+    assert (process.returncode, output.exists()) == ((-9, False) if how == signal.SIGKILL else (130, True))
     done = subprocess.run(command(still_life, output, "--resume", "--device", "cpu"), capture_output=True, check=True)
     assert json.loads(done.stdout)["steps"] == steps
     assert torch.equal(rayloom.load(output, device="cpu").field.table, trained.field.table)
@@ -115,10 +124,10 @@ def test_a_full_disk_leaves_the_old_file_whole(still_life, model, tmp_path):
     assert output.read_bytes() == model.read_bytes() and list(tmp_path.iterdir()) == [output]
 
 
-@pytest.mark.parametrize("rate", [5, 1000])
-def test_a_wild_rate_diverges_and_is_not_saved(still_life, tmp_path, rate):
+@pytest.mark.parametrize(("rate", "steps"), [(5, 600), (1000, 600), (1000, 100)])
+def test_a_wild_rate_diverges_and_is_not_saved(still_life, tmp_path, rate, steps):
     with pytest.raises(rayloom.DivergedError, match="not saved"):
-        rayloom.train(still_life, output=tmp_path / "a.rayloom", steps=600, settings={"rate": rate})
+        rayloom.train(still_life, output=tmp_path / "a.rayloom", steps=steps, settings={"rate": rate})
     assert not list(tmp_path.iterdir())
 
 

@@ -7,6 +7,7 @@ import sys
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import rayloom
@@ -156,3 +157,8 @@ def test_training_compiles_with_an_empty_path_and_then_starts_from_the_cache(sti
 
 def test_every_public_name_resolves():
     assert all(getattr(rayloom, name).__name__ == name for name in rayloom.__all__)
+
+
+def test_running_out_of_memory_gives_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(rayloom, "info", lambda path: torch.empty(2**60, dtype=torch.uint8))
+    assert run(["info"]) == 2 and "not enough memory" in capsys.readouterr().err

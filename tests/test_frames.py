@@ -57,6 +57,13 @@ def test_only_the_rest_of_an_earlier_run_is_removed(tmp_path):
     assert listing(tmp_path) == sorted(["00000.png", "00000_depth.npy", "00000_depth.png", "00000_normal.png", *others])
 
 
+def test_pictures_of_the_same_names_survive_unless_we_wrote_them(tmp_path):
+    write_frames([frame()] * 2, tmp_path, channels=CHANNELS)
+    Image.new("RGB", (4, 4)).save(tmp_path / "00001.png")
+    write_frames([frame()], tmp_path, channels=["rgb"])
+    assert listing(tmp_path) == ["00000.png", "00001.png"]
+
+
 def test_frames_are_written_as_they_arrive(tmp_path):
     def frames():
         for index in range(3):

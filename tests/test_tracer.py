@@ -116,13 +116,13 @@ class Fused:
         self.tracer.ray_span[1] = 120
         self.tracer.trace()
         self.d_pixels = Blend(torch.randn(120, 3, device=device), torch.randn(120, device=device))
-        self.distortion = torch.tensor([distortion], device=device)
+        self.distortion = torch.full((120,), distortion, device=device)
 
     def gradients(self, worth, seed=0):
         batch, device = self.tracer.batch, self.distortion.device
         found, seed = SampleGradients.zeros(8192, 3, device), torch.tensor([seed], dtype=torch.int32, device=device)
-        shaping = Shaping(torch.tensor([worth], device=device), self.distortion, 0.0, 1.0, batch.scouts)
-        backward_through_runs(batch.runs_used, batch, self.d_pixels, seed, shaping, found)
+        shaping = Shaping(torch.tensor([worth], device=device), 0.0, 1.0, batch.scouts)
+        backward_through_runs(batch.runs_used, batch, self.d_pixels, self.distortion, seed, shaping, found)
         self.tracer.shader.backward(found)
         self.field.collect([(self.tracer.shader, found)])
         result = [parameter.gradient.float().clone() for parameter in self.field.parameters]

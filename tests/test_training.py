@@ -1,6 +1,9 @@
 """Quality floors, each beside a trivial method that fails on the same scene. Budgets are in steps, not seconds."""
 
+import copy
 import dataclasses
+import multiprocessing
+import pickle
 
 import numpy as np
 import pytest
@@ -136,7 +139,7 @@ def test_progress_reports_quality_and_time_left(still_life):
     scene = rayloom.train(still_life, steps=70, progress=reports.append)
     training = [status for status in reports if status.task == "training"]
     assert scene.history.steps == 70 and [status.done for status in training] == sorted(s.done for s in training)
-    assert training[-1].done == 1 and training[-1].seconds_left == 0 < training[0].seconds_left
+    assert training[-1].done == 1 and training[-1].seconds_left == 0 < training[1].seconds_left
     assert "dB" in training[-1].detail
 
 
@@ -159,3 +162,21 @@ def test_a_real_capture_with_a_distorting_lens_reaches_its_floor(data):
     capture = rayloom.load_capture(data / "fox").downscaled(8).holding_out(8)
     assert rayloom.evaluate(rayloom.train(capture, steps=2000), capture).psnr > 23
     assert references.nearest_photograph_psnr(capture) < 19
+
+
+def test_numpy_arguments_are_ordinary_numbers(still_life, tmp_path):
+    scene = rayloom.train(still_life, steps=np.int64(3), seed=np.int32(1), output=tmp_path / "a")
+    assert rayloom.train(still_life, seconds=np.float32(0.01), output=tmp_path / "b").history.finished
+    assert scene.render(still_life.cameras[0], background=np.array([0, 1, 0])).rgb[0, 0, 1] > 0.9
+
+
+def test_a_scene_renders_in_inference_mode_as_a_copy_and_after_a_fork(model, still_life):
+    scene, camera = rayloom.load(model, device="cpu"), still_life.cameras[0]
+    with torch.inference_mode():
+        expected = scene.render(camera).rgb
+    assert torch.equal(copy.deepcopy(scene).render(camera).rgb, expected)
+    assert torch.equal(pickle.loads(pickle.dumps(scene)).render(camera).rgb, expected)
+    child = multiprocessing.get_context("fork").Process(target=scene.render, args=(camera,), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0

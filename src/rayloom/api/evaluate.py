@@ -27,20 +27,20 @@ class Scores:
     views: int
 
 
-def unseen_views(scene: Scene, capture: Capture) -> Sequence[View]:
-    """The capture's held-out views, or all if it has no split, less those taken from a pose that was trained on."""
+def unseen(scene: Scene, views: Sequence[View]) -> list[View]:
+    """The views that were not taken from a pose that the scene was trained on."""
     scale = np.array([1, 1, 1, scene.space.radius])
     trained = np.stack([camera.pose for camera in scene.history.cameras])
 
     def is_new(view: View) -> bool:
         return bool((np.abs(trained - view.camera.pose) / scale).max((1, 2)).min() > _SAME_POSE)
 
-    return list(filter(is_new, capture.held_out or capture.views))
+    return list(filter(is_new, views))
 
 
 def evaluate(scene: Scene, capture: Capture, *, progress: Progress = silent) -> Scores:
     """PSNR, SSIM and LPIPS on 8-bit sRGB over white, averaged over the views that were not trained on."""
-    views = unseen_views(scene, capture)
+    views = unseen(scene, capture.held_out or capture.views)
     if not views:
         raise RayloomError(f"{capture.source}: the model was trained on all of its views; train with --hold-out 8")
     psnrs, ssims = [], []

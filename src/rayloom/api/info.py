@@ -55,6 +55,7 @@ def _model(path: Path) -> dict[str, Any]:
         "method": history.method,
         "steps": history.steps,
         "seconds": history.seconds,
+        "finished": history.finished,
         "trained_images": len(history.cameras),
         "megabytes": path.stat().st_size / 1e6,
         "space": {"centre": list(space.centre), "radius": space.radius, "boxes": space.boxes, "sky": space.sky},

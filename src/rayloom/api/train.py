@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rayloom.api.evaluate import unseen
 from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
 from rayloom.captures.capture import Capture, View
 from rayloom.compute import devices, threads
@@ -26,7 +28,7 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C ended training early. `scene` is usable, and was saved if there is an output."""
 
     def __init__(self, scene: Scene) -> None:
-        super().__init__()
+        super().__init__(scene)
         self.scene = scene
 
 
@@ -58,16 +60,18 @@ def train(
         RayloomError: for bad input; `DivergedError`, if training fails.
         Interrupted: after Ctrl-C.
     """
-    budget = None if seconds is None and steps is None else Budget(seconds, steps)
+    budget = (
+        None
+        if seconds is None and steps is None
+        else Budget(None if seconds is None else float(seconds), None if steps is None else operator.index(steps))
+    )
     changes, where = checked(find_method(method).settings, settings or {}), choose_device(device)
-    if not (isinstance(seed, int) and 0 <= seed <= MAX_SEED):
+    if not 0 <= (seed := operator.index(seed)) <= MAX_SEED:
         raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
     model = None if output is None else Path(output)
     saved = _checkpoint_to_resume(model, resume=resume, force=force)
     if model and resume and saved is None and model.exists():
-        finished = load(model, device=where)
-        log.warning("%s is already finished", model)
-        return finished
+        return _already_finished(model, capture, where)
 
     with threads.exclusive():
         views = saved.views_in(capture) if saved else capture.training
@@ -97,6 +101,16 @@ def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> C
     if path.exists() and not (resume or force):
         raise RayloomError(f"{path}: holds unfinished training; go on with --resume, or start anew with --force")
     return Checkpoint(path) if resume and path.exists() else None
+
+
+def _already_finished(model: Path, capture: Capture, device: Device) -> Scene:
+    scene = load(model, device=device)
+    if not scene.history.finished:
+        raise RayloomError(f"{model}: is unfinished, but its checkpoint is gone; start anew with --force")
+    if len(unseen(scene, capture.views)) == len(capture.views):
+        raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
+    log.warning("%s is already finished", model)
+    return scene
 
 
 def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
@@ -133,7 +147,7 @@ def _run(loop: Loop, job: Job, views: Sequence[View], model: Path | None, progre
             if model and loop.scene.history.seconds < 60:  # too young to be worth blocking the next attempt
                 checkpoint_path(model).unlink(missing_ok=True)
             raise
-        finished = job.budget.spent(loop.scene.history) >= 1
+        finished = loop.scene.history.finished
         if not finished:
             checkpoint()
         if model:

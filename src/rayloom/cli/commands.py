@@ -90,7 +90,7 @@ def train(
         raise
     result = {"steps": history.steps, "seconds": history.seconds, "total_seconds": time.perf_counter() - began}
     text = "{steps} steps in {seconds:.1f} s; this run took {total_seconds:.1f} s with loading and compiling"
-    _print(result, as_json, f"Saved {output}: {text.format(**result)}")
+    _print(result, as_json, f"{output}: {text.format(**result)}")
 
 
 @commands.command("eval")

@@ -1,6 +1,7 @@
 """The entry point: every failure that a user can fix becomes one line and exit status 2."""
 
 import logging
+import re
 import sys
 from typing import NoReturn
 
@@ -31,10 +32,12 @@ def run(arguments: list[str]) -> int:
         _say(f"{error.format_message()} See {error.ctx.command_path if error.ctx else 'rayloom'} --help.")
     except RayloomError as error:
         _say(str(error))
-    except MemoryError:
-        _say("there is not enough memory; use --downscale, or smaller settings")
     except click.Abort:
         return INTERRUPTED
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
+            raise  # PyTorch's failed allocations have no type in common
+        _say("there is not enough memory; use --downscale, or smaller settings")
     else:
         return 0
     finally:

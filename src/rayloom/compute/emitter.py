@@ -10,6 +10,7 @@ Value: TypeAlias = Any  # an LLVM value, or a Python number that becomes a const
 
 FLOAT, INT, LONG, BOOL = ir.FloatType(), ir.IntType(32), ir.IntType(64), ir.IntType(1)
 STORAGE = {"float32": FLOAT, "float16": ir.IntType(16), "int32": INT, "int64": LONG, "uint8": ir.IntType(8)}
+_BYTES = {"float32": 4, "float16": 2, "int32": 4, "int64": 8, "uint8": 1}
 
 # Without "nnan" and "ninf": a clamp must still turn a NaN into a valid index.
 FAST_MATH = ("contract", "reassoc", "arcp", "nsz", "afn")
@@ -173,21 +174,48 @@ class Emitter:
             offset, width, alignment = self.builder.add(offset, column[0]), 0, 1
         pointer = self.builder.gep(memory.pointer, [offset])
         kind = shaped(STORAGE[dtype], width).as_pointer(pointer.type.addrspace)
-        size = 4 if dtype == "float32" else STORAGE[dtype].width // 8
-        return self.builder.bitcast(pointer, kind), width, max(alignment, size)
+        return self.builder.bitcast(pointer, kind), width, max(alignment, _BYTES[dtype])
 
     def _offset(self, index: Value) -> Value:
         return LONG(index) if isinstance(index, int) else self.builder.zext(index, LONG)
 
     def load(self, memory: Memory, index: Value) -> Value:
-        """Halves arrive as floats, and bytes as integers."""
-        pointer, width, alignment = self._place(memory, index)
-        value = self.builder.load(pointer, align=alignment)
+        """Halves arrive as floats, and bytes as integers. A vector of indices gathers their rows, end to end."""
+        if not isinstance(index, tuple | int) and lanes(index):
+            value = self._gather(memory, index)
+        else:
+            pointer, _, alignment = self._place(memory, index)
+            value = self.builder.load(pointer, align=alignment)
         if memory.layout.dtype != "float16":
             return self.convert(value, INT) if memory.layout.dtype == "uint8" else value
         if self.architecture:
             return self.ptx("cvt.f32.f16", value, FLOAT, "=f,h")
-        return self.builder.fpext(self.builder.bitcast(value, shaped(ir.HalfType(), width)), shaped(FLOAT, width))
+        halves = self.builder.bitcast(value, shaped(ir.HalfType(), lanes(value)))
+        return self.builder.fpext(halves, shaped(FLOAT, lanes(value)))
+
+    def _pieces(self, value: Value, count: int) -> list[Value]:
+        """A vector cut into `count` equal vectors, or scalars."""
+        width = lanes(value) // count
+        if self.architecture:
+            parts = self.parts(value)
+            return parts if width == 1 else [self.vector(parts[at : at + width]) for at in range(0, len(parts), width)]
+        # Through the stack: reading lanes from there costs the vector units nothing, unlike extracting them.
+        code = self.builder
+        with code.goto_entry_block():
+            slot = code.alloca(value.type)
+        code.store(value, slot)
+        hide = ir.FunctionType(element(value).as_pointer(), [slot.type])  # or the optimiser would see through it
+        scalars, piece = code.asm(hide, "", "=r,0", [slot], False), shaped(element(value), width if width > 1 else 0)
+        places = (code.bitcast(code.gep(scalars, [INT(at * width)]), piece.as_pointer()) for at in range(count))
+        return [code.load(place, align=4) for place in places]
+
+    def _gather(self, memory: Memory, indices: Value) -> Value:
+        code, (dtype, width, _), rows = self.builder, memory.layout, self._pieces(indices, lanes(indices))
+        values = [code.load(pointer, align=align) for pointer, _, align in (self._place(memory, row) for row in rows)]
+        if (bits := 8 * _BYTES[dtype] * width) in (32, 64) and not self.architecture:  # move each row as one piece
+            joined = self.vector([code.bitcast(value, ir.IntType(bits)) for value in values])
+            return code.bitcast(joined, shaped(STORAGE[dtype], width * len(rows)))
+        return self.vector([part for value in values for part in self.parts(value)])
 
     def store(self, memory: Memory, index: Value, value: Value) -> None:
         pointer, width, alignment = self._place(memory, index)
@@ -209,6 +237,10 @@ class Emitter:
         return self.builder.atomic_rmw("add", self._place(memory, index)[0], self.convert(amount, INT), "monotonic")
 
     def accumulate(self, memory: Memory, index: Value, value: Value) -> None:
+        if not isinstance(index, tuple | int) and (count := lanes(index)):
+            for row, piece in zip(self._pieces(index, count), self._pieces(value, count), strict=True):
+                self.accumulate(memory, row, piece)
+            return
         if not self.architecture:
             self.store(memory, index, self.apply("add", self.load(memory, index), value))
             return

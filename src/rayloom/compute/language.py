@@ -2,7 +2,7 @@
 
 In a kernel, a 1-D tensor holds scalars and a 2-D tensor holds one `Vector` per row. Vectors have arithmetic,
 comparisons, `v[k]`, `v.x`, `v.y`, `v.z` and `len`. Their integers wrap at 32 bits, and `>>` shifts zeros in.
-An integer vector as the index of a 1-D tensor gathers a vector.
+An integer vector as an index gathers those rows, end to end.
 Float literals are float32. Numba widens `int * float` to float64, so convert scalars with `to_float`.
 """
 
@@ -142,6 +142,14 @@ def spread(emit: Emitter, value: Value, like: Value) -> Value:
 
 
 @primitive
+def outer(emit: Emitter, left: Value, right: Value) -> Value:
+    """`right` times each lane of `left`, end to end."""
+    count, width = lanes(left), lanes(right)
+    factors = emit.shuffle(left, left, [lane // width for lane in range(count * width)])
+    return emit.apply("mul", factors, emit.shuffle(right, right, list(range(width)) * count))
+
+
+@primitive
 def dot(emit: Emitter, left: Value, right: Value) -> Value:
     return total(emit, emit.apply("mul", left, right))
 
@@ -164,13 +172,8 @@ def _over_corners(emit: Emitter, operation: str, low: Value, high: Value) -> Val
 
 
 @primitive
-def corner_sums(emit: Emitter, low: Value, high: Value) -> Value:
-    """For each corner of the box from `low` to `high`, x fastest, the sum of its coordinates."""
-    return _over_corners(emit, "add", low, high)
-
-
-@primitive
 def corner_products(emit: Emitter, low: Value, high: Value) -> Value:
+    """For each corner of the box from `low` to `high`, x fastest, the product of its coordinates."""
     return _over_corners(emit, "mul", low, high)
 
 
@@ -193,6 +196,7 @@ prefetch = primitive(Emitter.prefetch)
 fetch_add = primitive(Emitter.fetch_add)
 
 # accumulate(buffer, index, value) adds to float32s: atomically in CUDA, while a CPU thread must own the row.
+# With a vector of indices, `value` holds their rows end to end.
 accumulate = primitive(Emitter.accumulate)
 
 
@@ -218,8 +222,6 @@ def uniform(seed: int, index: int, streams: Vector) -> Vector:
 
 def _item(emit: Emitter, container: Value, index: Value) -> Value:
     if isinstance(container, Memory):
-        if not isinstance(index, tuple) and lanes(index):
-            return emit.vector([emit.load(container, lane) for lane in emit.parts(index)])
         return emit.load(container, index)
     return emit.builder.extract_element(container, emit.convert(index, INT))
 

@@ -38,6 +38,10 @@ def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count(), thread_name_prefix="rayloom")
 
 
+if os.name == "posix":
+    os.register_at_fork(after_in_child=pool.cache_clear)  # its threads stay behind
+
+
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
     """Keeps PyTorch to one thread: after each operation its others spin, on cores that ours need."""

@@ -1,5 +1,6 @@
 """Instant-NGP's multiresolution hash encoding (section 3), in two or three dimensions."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -14,85 +15,115 @@ from rayloom.compute.language import (
     Vector,
     accumulate,
     clamp,
-    corner_products,
-    corner_sums,
-    corner_xors,
     dot,
     function,
+    outer,
     select,
+    spread,
+    to_float,
     to_int,
-    zeros_like,
 )
 
 PRIMES = (1, 2654435761, 805459861)
 INITIAL_SPREAD = 1e-4
 
 
-class Levels(NamedTuple):
-    """One row for each level. The first `dense` levels have a table entry for every vertex; the rest are hashed."""
+class Level(NamedTuple):
+    """One level as scalars, or all of them as the lanes of vectors."""
 
-    scale: Buffer
-    strides: Buffer
-    first: Buffer
-    entries: Buffer
-    axes: Buffer  # the identity matrix
-    dense: Buffer
-    number: Buffer
+    scale: Vector
+    side: Vector  # vertices along each axis of a dense level, which has a row for each; 0 for a hashed one
+    entries: Vector
+    first: Vector
+
+
+class Column(NamedTuple):
+    """One level's features: every `stride`-th of the rows, from `offset` on."""
+
+    rows: Buffer
+    stride: int
+    offset: int
 
 
 @function
-def locate(levels: Levels, level: int, position: Vector) -> tuple[Vector, Vector]:
-    """The table rows of the corners around a position in the unit cube, and its place between them."""
-    scaled = clamp(position, 0.0, 1.0) * levels.scale[level] + 0.5
-    cell, strides, entries = to_int(scaled), levels.strides[level], levels.entries[level]
-    low = cell * strides
-    if level < levels.dense:
-        rows = corner_sums(low, low + strides)
-        rows = select(rows < entries, rows, rows - entries)
-    else:
-        rows = corner_xors(low, low + strides) & (entries - 1)
-    return rows + levels.first[level], scaled - cell
+def all_levels(levels: Level) -> Level:
+    return Level(levels.scale[0], levels.side[0], levels.entries[0], levels.first[0])
+
+
+@function
+def along_axis(level: Level, coordinate: float, upper: Vector) -> tuple[Vector, Vector]:
+    """The lower or upper vertex beside a coordinate, and its linear weight."""
+    scaled = coordinate * level.scale + 0.5
+    cell = to_int(scaled)
+    fraction = scaled - to_float(cell)
+    return cell + upper, select(upper == 1, fraction, 1.0 - fraction)
+
+
+@function
+def corner_of(level: Level, position: Vector, corner: Vector) -> tuple[Vector, Vector]:
+    """The table row and the weight of a corner of the cell around a position; bit k of `corner` is its side on axis k.
+
+    Either the levels or the corners are a vector, whichever suits the caller.
+    """
+    x, weight = along_axis(level, position.x, corner & 1)
+    y, y_weight = along_axis(level, position.y, corner >> 1 & 1)
+    dense, hashed, weight = x + y * level.side, x ^ y * PRIMES[1], weight * y_weight
+    if len(position) == 3:
+        z, z_weight = along_axis(level, position[len(position) - 1], corner >> 2 & 1)
+        dense, hashed, weight = dense + z * (level.side * level.side), hashed ^ z * PRIMES[2], weight * z_weight
+    dense = select(dense < level.entries, dense, dense - level.entries)
+    return level.first + select(level.side > 0, dense, hashed & level.entries - 1), weight
+
+
+@function
+def weighted(table: Buffer, rows: Vector, weights: Vector) -> Vector:
+    features = table[rows]
+    return spread(weights, features) * features
+
+
+@function
+def four_corners(level: Level, table: Buffer, position: Vector, first: int) -> Vector:
+    """Their weighted features, summed. Written out, since LLVM finds the loop too large to unroll."""
+    return (
+        weighted(table, *corner_of(level, position, first))
+        + weighted(table, *corner_of(level, position, first + 1))
+        + weighted(table, *corner_of(level, position, first + 2))
+        + weighted(table, *corner_of(level, position, first + 3))
+    )
 
 
 @kernel
-def interpolate(point: int, levels: Levels, table: Buffer, positions: Buffer, features: Buffer) -> None:
-    position = positions[point]
-    for level in range(levels.number):
-        rows, fraction = locate(levels, level, position)
-        weights = corner_products(1.0 - fraction, fraction)
-        feature = zeros_like(table[0])
-        for corner in range(len(rows)):
-            feature += weights[corner] * table[rows[corner]]
-        features[point * levels.number + level] = feature
+def interpolate(point: int, levels: Level, table: Buffer, positions: Buffer, features: Buffer) -> None:
+    position, level = clamp(positions[point], 0.0, 1.0), all_levels(levels)
+    result = four_corners(level, table, position, 0)
+    features[point] = result + four_corners(level, table, position, 4) if len(position) == 3 else result
 
 
 @kernel
 def scatter(
-    index: int, levels: Levels, level: int, positions: Buffer, points: Buffer, d_features: Buffer, d_table: Buffer
+    index: int, level: Level, corners: Buffer, positions: Buffer, points: Buffer, d_features: Column, d_table: Buffer
 ) -> None:
     point = index if points is None else points[index]
-    rows, fraction = locate(levels, level, positions[point])
-    weights, gradient = corner_products(1.0 - fraction, fraction), d_features[index * levels.number + level]
-    for corner in range(len(rows)):
-        accumulate(d_table, rows[corner], weights[corner] * gradient)
+    rows, weights = corner_of(level, clamp(positions[point], 0.0, 1.0), corners[0])
+    gradient = d_features.rows[index * d_features.stride + d_features.offset]
+    accumulate(d_table, rows, outer(weights, gradient))
 
 
 @kernel
 def position_gradient(
-    point: int, levels: Levels, table: Buffer, positions: Buffer, d_features: Buffer, d_positions: Buffer
+    point: int, levels: Level, table: Buffer, positions: Buffer, d_features: Buffer, d_positions: Buffer
 ) -> None:
-    position = positions[point]
-    gradient = zeros_like(position)
-    for level in range(levels.number):
-        rows, fraction = locate(levels, level, position)
-        for axis in range(len(position)):
-            along = levels.axes[axis] > 0.0
-            slopes = corner_products(select(along, -1.0, 1.0 - fraction), select(along, 1.0, fraction))
-            slope = zeros_like(table[0])
-            for corner in range(len(rows)):
-                slope += slopes[corner] * table[rows[corner]]
-            gradient += levels.axes[axis] * levels.scale[level] * dot(slope, d_features[point * levels.number + level])
-    d_positions[point] = select((position >= 0.0) & (position <= 1.0), gradient, 0.0)
+    position, level = positions[point], all_levels(levels)
+    inside = clamp(position, 0.0, 1.0)
+    for axis in range(len(position)):
+        slope = 0.0
+        for corner in range(1 << len(position)):
+            # The weights of two corners that face each other along the axis add up to that of the other axes.
+            rows, weights = corner_of(level, inside, corner)
+            weights = (weights + corner_of(level, inside, corner ^ 1 << axis)[1]) * level.scale
+            change = dot(weighted(table, rows, weights), d_features[point])
+            slope += change if corner >> axis & 1 else -change
+        d_positions[point, axis] = slope if position[axis] == inside[axis] else 0.0
 
 
 class HashGrid:
@@ -109,51 +140,46 @@ class HashGrid:
             raise ValueError("a hash grid's levels have from 2 to 2^20 vertices a side")
         coarsest = min(coarsest, finest)
         growth = (finest / coarsest) ** (1 / max(levels - 1, 1))
-        self.scales = [round(coarsest * growth**level - 1, 4) for level in range(levels)]
+        self.scales = [round(coarsest * growth**level - 1.0, 4) for level in range(levels)]
         self.sides = [math.ceil(scale) + 1 for scale in self.scales]
         self.entries = [min(-(-(side**dimensions) // 8) * 8, 2**log2_entries) for side in self.sides]
         self.dense = sum(side**dimensions <= 2**log2_entries for side in self.sides)
         self.dimensions, self.features, self.width = dimensions, features, levels * features
         self.shape = (sum(self.entries), features)
-        self._levels: dict[torch.device, Levels] = {}
+        sides = [side if level < self.dense else 0 for level, side in enumerate(self.sides)]
+        firsts = itertools.accumulate(self.entries[:-1], initial=0)
+        self._levels = [Level(*row) for row in zip(self.scales, sides, self.entries, firsts, strict=True)]
+        self._tensors: dict[torch.device, tuple[Level, Tensor]] = {}
 
     def initial_table(self, generator: torch.Generator | None = None) -> Tensor:
         return torch.empty(self.shape).uniform_(-INITIAL_SPREAD, INITIAL_SPREAD, generator=generator)
 
-    def levels(self, device: torch.device) -> Levels:
-        if device not in self._levels:
-            strides = [[side**axis for axis in range(self.dimensions)] for side in self.sides[: self.dense]]
-            strides += [list(PRIMES[: self.dimensions])] * (len(self.sides) - self.dense)
-            entries = torch.tensor(self.entries)
-            integers = (torch.tensor(strides), entries.cumsum(0) - entries, entries)
-            wrapped_strides, first, entries = (column.to(torch.int32).to(device) for column in integers)
-            self._levels[device] = Levels(
-                scale=torch.tensor(self.scales, dtype=torch.float32, device=device),
-                strides=wrapped_strides,
-                first=first,
-                entries=entries,
-                axes=torch.eye(self.dimensions, dtype=torch.float32, device=device),
-                dense=self.dense,
-                number=Constant(len(self.sides)),
-            )
-        return self._levels[device]
+    def _on(self, device: torch.device) -> tuple[Level, Tensor]:
+        """The levels as one row each of four tensors, and the corners' numbers as one row."""
+        if device not in self._tensors:
+            kinds = (torch.float32, torch.int32, torch.int32, torch.int32)
+            columns = zip(zip(*self._levels, strict=True), kinds, strict=True)
+            levels = Level._make(torch.tensor([column], dtype=kind, device=device) for column, kind in columns)
+            self._tensors[device] = levels, torch.arange(2**self.dimensions, dtype=torch.int32, device=device)[None]
+        return self._tensors[device]
 
     def encode(self, over: int | Tensor, table: Tensor, positions: Tensor, features: Tensor) -> None:
         """Fills `features` (points, width) for `positions` (points, dimensions) in the unit cube."""
-        interpolate(over, self.levels(table.device), table, positions, features.view(-1, self.features))
+        interpolate(over, self._on(table.device)[0], table, positions, features)
 
     def add_table_gradient(
         self, batches: list[tuple[int | Tensor, Tensor, Tensor | None, Tensor]], d_table: Tensor
     ) -> None:
         """Each batch is (over, positions, points, d_features), with row i of d_features at `positions[points[i]]`."""
+        corners, count = self._on(d_table.device)[1], len(self._levels)
 
         def add_level(level: int) -> None:
+            known = self._levels[level]._replace(side=self._levels[level].side or Constant(0))  # compiled as hashed
             for over, positions, points, d_features in batches:
-                levels = self.levels(d_table.device)
-                scatter(over, levels, level, positions, points, d_features.view(-1, self.features), d_table)
+                column = Column(d_features.view(-1, self.features), count, level)
+                scatter(over, known, corners, positions, points, column, d_table)
 
-        graphs.each(reversed(range(len(self.sides))), add_level)  # the dearest first
+        graphs.each(reversed(range(count)), add_level)  # the dearest first
 
     def write_position_gradient(self, table: Tensor, positions: Tensor, d_features: Tensor, result: Tensor) -> None:
-        levels = self.levels(table.device)
-        position_gradient(len(positions), levels, table, positions, d_features.view(-1, self.features), result)
+        position_gradient(len(positions), self._on(table.device)[0], table, positions, d_features, result)

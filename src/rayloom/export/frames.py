@@ -1,13 +1,13 @@
 """Rendered frames as a folder of files or as a video."""
 
-import itertools
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from rayloom.errors import RayloomError
 from rayloom.files import replacing
@@ -17,6 +17,7 @@ CHANNELS = ("rgb", "depth", "normal")
 _PICTURE_ENDINGS = {"rgb": ".png", "depth": "_depth.png", "normal": "_normal.png"}
 _DEPTH_ENDING = "_depth.npy"
 _OTHER_MEDIA = (".avi", ".gif", ".jpeg", ".jpg", ".m4v", ".mkv", ".mov", ".png", ".webm")
+_SIGNATURE = "Rayloom"
 _MAX_FPS = 1000
 _BT709, _SRGB_TRANSFER, _LIMITED_RANGE = 1, 13, 1  # FFmpeg's codes
 
@@ -45,7 +46,7 @@ def write_frames(frames: Iterable[Frame], output: Path, *, channels: Sequence[st
         raise RayloomError(f"{output}: frames are not written as one {output.suffix} file; name a folder or FILE.mp4")
     painted = _painted(frames, channels, output)
     if output.suffix.lower() != ".mp4":
-        return _write_folder(painted, output)
+        return _write_folder(painted, output, channels)
     if not 1 <= fps <= _MAX_FPS:
         raise RayloomError(f"{output}: cannot play at {fps} frames a second; choose from 1 to {_MAX_FPS}")
     return _write_video((pictures for _, pictures in painted), output, fps)
@@ -89,34 +90,40 @@ def _painted(
         raise RayloomError(f"{output}: there are no frames to write; give at least one camera")
 
 
-def _write_folder(painted: Iterable[tuple[Frame, dict[str, Picture]]], folder: Path) -> int:
+def _write_folder(painted: Iterable[tuple[Frame, dict[str, Picture]]], folder: Path, channels: Sequence[str]) -> int:
     if folder.is_file():
         raise RayloomError(f"{folder}: is a file; name a folder or FILE.mp4")
-    count = 0
+    count, signature = 0, PngImagePlugin.PngInfo()
+    signature.add_text("Software", _SIGNATURE)
     for frame, pictures in painted:
         for channel, picture in pictures.items():
             with replacing(folder / f"{count:05d}{_PICTURE_ENDINGS[channel]}") as temporary:
-                Image.fromarray(picture).save(temporary, format="PNG", compress_level=3)
+                Image.fromarray(picture).save(temporary, format="PNG", compress_level=3, pnginfo=signature)
         if "depth" in pictures:
             with replacing(folder / f"{count:05d}{_DEPTH_ENDING}") as temporary, temporary.open("wb") as file:
                 np.save(file, np.asarray(frame.depth, np.float32))
         count += 1
-    _remove_frames_from(count, folder)
+    _remove_stale(folder, count, channels)
     return count
 
 
-def _remove_frames_from(first: int, folder: Path) -> None:
-    """Removes the rest of an earlier, longer run. It ends at the first gap: `20240131.png` is somebody's own."""
-    for index in itertools.count(first):
-        paths = (folder / f"{index:05d}{ending}" for ending in (*_PICTURE_ENDINGS.values(), _DEPTH_ENDING))
-        stale = [path for path in paths if path.is_file()]
-        if not stale:
-            return
-        for path in stale:
-            try:
-                path.unlink()
-            except OSError as error:
-                raise RayloomError(f"{path}: is left from an earlier run ({error.strerror}); delete it") from error
+def _remove_stale(folder: Path, count: int, channels: Sequence[str]) -> None:
+    """Removes what an earlier run left beyond this one's frames and channels, and nobody else's files."""
+    for channel, ending in _PICTURE_ENDINGS.items():
+        for path in folder.glob("[0-9]" * 5 + ending):
+            if (channel not in channels or int(path.name[:5]) >= count) and _is_ours(path):
+                try:
+                    if channel == "depth":
+                        path.with_name(path.name[:5] + _DEPTH_ENDING).unlink(missing_ok=True)
+                    path.unlink()
+                except OSError as error:
+                    raise RayloomError(f"{path}: is left from an earlier run ({error.strerror}); delete it") from error
+
+
+def _is_ours(path: Path) -> bool:
+    with contextlib.suppress(OSError), Image.open(path) as image:
+        return image.info.get("Software") == _SIGNATURE
+    return False
 
 
 def _side_by_side(frames: Iterable[dict[str, Picture]], output: Path) -> Iterator[Picture]:

@@ -153,15 +153,16 @@ def _defaults(job: Job) -> Settings:
     batch = 2**17 if gpu else max(base.batch, 2**12 * devices.workers(device))
     samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * devices.sample_rate(device)
     length = samples / _SHORT_RUN
-    steps_across = min(base.steps_across * length**0.32 * (1 if bounded else 0.55), detail, 2048)
+    steps_across = min(base.steps_across * length**0.3 * (1 if bounded else 0.55), detail, 2048)
     finest = min(base.finest * length**0.25 * (1 if bounded else 1.5), detail, 4096)
-    grid = min(256 if gpu else 128 if length < 6 else 192, max(steps_across, 64)) / (1 if bounded else 2)
+    grid = min(256 if gpu else 128 if length < 2 else 192, max(steps_across, 64)) / (1 if bounded else 2)
     if not job.budget.steps:
         batch = min(max(batch if gpu else batch // 2, round(base.batch * length**0.7)), 2**19)
     return Settings(
         batch=batch,
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
+        distortion=0.0 if bounded else 0.03,  # silhouettes leave no room for fog
         log2_entries=19 if gpu else 16 + sum(length > mark for mark in (0.4, 6, 25)),  # a CPU's cache is the limit
         coarsest=32 if bounded and finest > 256 else 16,
         finest=max(round(finest), 32) * (1 if job.space.bounded else 2),  # contraction halves the inner box

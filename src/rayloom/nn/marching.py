@@ -56,6 +56,7 @@ class OccupancyGrid(nn.Module):
         self.register_buffer("cells", self._occupancy.cells)
         self.register_buffer("density", torch.zeros(self.cells.shape))
 
+    @torch.inference_mode(False)  # `update` will change it in place
     def occupancy(self) -> Occupancy:
         """`cells` in the form that kernels use. It follows `load_state_dict`, `to` and edits."""
         if self._assigned.device != self.cells.device or not self._assigned.equal(self.cells):

@@ -52,6 +52,7 @@ class History:
     cameras: Sequence[Camera]
     steps: int = 0
     seconds: float = 0.0
+    finished: bool = False  # whether training spent its budget
 
 
 @kernel
@@ -90,7 +91,14 @@ class Scene(ABC):
         pixels = self.trace(rays)
         flat = Picture(*(torch.empty_like(column) for column in pixels))
         axis = tuple((camera.forward * self.space.radius).tolist())
-        develop(len(flat.rgb), rays, pixels, axis, background and tuple(map(float, background)), flat)
+        develop(
+            len(flat.rgb),
+            rays,
+            pixels,
+            axis,
+            None if background is None else (float(background[0]), float(background[1]), float(background[2])),
+            flat,
+        )
         if normals:
             hit = pixels.distance.isfinite()
             points = rays.origin[hit] + pixels.distance[hit, None] * rays.direction[hit]

@@ -47,13 +47,15 @@ class Source(NamedTuple):
     errors: Buffer  # each tile's recent error
     scout_error: Buffer  # (1,) of the rays from tiles with more error than this, `scout_share` are scouts
     scout_share: float
+    distortion: Buffer  # (1,) the weight of the distortion loss
 
     @classmethod
     def of(cls, photos: Photos, space: Space) -> "Source":
         errors = torch.where(photos.covered, _FIRST_ERROR, _FIRST_ERROR / 10).to(compact_float(photos.device))
         cameras = CameraTable.of(photos.cameras, space, photos.device)
         scout_error, share = torch.ones(1, device=photos.device), _SCOUT_SHARE / (1 if space.boxes == 1 else 10)
-        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors, scout_error, share)
+        distortion = torch.zeros(1, device=photos.device)
+        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors, scout_error, share, distortion)
 
 
 class Targets(NamedTuple):
@@ -62,14 +64,15 @@ class Targets(NamedTuple):
     pixel: Buffer
     tile: Buffer
     error: Buffer
+    d_distortion: Buffer
     backdrop: Buffer  # random, so that transparent pixels can be matched only by empty space
     tally: Buffer  # its weight in an unbiased mean over pixels, and its squared error times that
 
     @classmethod
     def zeros(cls, count: int, device: torch.device) -> "Targets":
         pixel, tile = (torch.zeros(count, dtype=torch.int32, device=device) for _ in range(2))
-        error, backdrop, tally = (torch.zeros(count, *shape, device=device) for shape in ((), (3,), (2,)))
-        return cls(pixel, tile, error, backdrop, tally)
+        floats = [torch.zeros(count, *shape, device=device) for shape in ((), (), (3,), (2,))]
+        return cls(pixel, tile, *floats)
 
 
 @kernel
@@ -112,6 +115,8 @@ def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels
     error = pixels.colour[ray] - seen.w * clamp(xyz(seen), _DARKEST, 1.0 - _DARKEST) + (light + seen.w - 1.0) * backdrop
     slope = clamp(error, -_HUBER, _HUBER) * (LOSS_SCALE * sqrt(_TYPICAL_ERROR / (known + _LEAST_ERROR)))
     d_pixels.colour[ray], d_pixels.transmittance[ray] = slope, dot(slope, backdrop)
+    # A thin part begins as a faint layer in front of something else, which the distortion loss would wipe out.
+    targets.d_distortion[ray] = 0.0 if known > source.scout_error[0] else LOSS_SCALE * source.distortion[0]
     squared = dot(error, error) / 3.0
     targets.error[ray] = known + _ERROR_UPDATE * (clamp(sqrt(squared), 0.0, 1.0) - known)
     targets.tally[ray, 1] = targets.tally[ray, 0] * squared

@@ -10,7 +10,19 @@ import torch
 from torch import Tensor
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, absolute, clamp, dot, largest, to_float, to_int, total, vector
+from rayloom.compute.language import (
+    Buffer,
+    Vector,
+    absolute,
+    clamp,
+    dot,
+    function,
+    largest,
+    to_float,
+    to_int,
+    total,
+    vector,
+)
 from rayloom.errors import RayloomError
 from rayloom.geometry.paths import focus
 from rayloom.geometry.rays import CameraTable, Rays, aim, distort
@@ -21,7 +33,6 @@ from rayloom.volume.occupancy import cell_centres, outside_smaller_boxes
 _OPEN_BOXES = 6
 _INNER_SHARE = 0.6  # of the cameras' distance from what they look at: about what they frame
 _SEARCH_RESOLUTION, _SEARCH_PASSES = 48, 3
-_OPAQUE_SHARE = 0.99
 
 # The share of photographs that may wrongly call a place empty: by a faulty mask, or by the backdrop's own colour.
 _ALPHA_MISTAKES, _BACKDROP_MISTAKES = 0.04, 0.25
@@ -38,15 +49,27 @@ class Silhouettes(NamedTuple):
     mistakes: int
 
 
+@function
+def is_covered(silhouettes: Silhouettes, view: int, low: Vector, high: Vector) -> bool:
+    """Whether a rectangle of pixels touches a covered tile."""
+    tiles, first, covered = silhouettes.layout.tiles[view], silhouettes.layout.first_tile[view], 0
+    before, last = to_int(clamp(low / TILE, 0, tiles - 1)) - 1, to_int(clamp(high / TILE, 0, tiles - 1))
+    for row, row_sign in ((last.y, 1), (before.y, -1)):
+        for column, sign in ((last.x, 1), (before.x, -1)):
+            if row >= 0 and column >= 0:
+                covered += row_sign * sign * silhouettes.covered[first + row * tiles.x + column]
+    return covered > 0
+
+
 @kernel
 def count_views(
     cell: int, cameras: CameraTable, silhouettes: Silhouettes, side: int, box: float, counts: Buffer
 ) -> None:
-    """How many cameras see the cell; none, if enough of them see nothing where it would be."""
+    """How many cameras see something where the cell is; none, if too many see nothing there."""
     centre = (vector(cell // (side * side), cell // side % side, cell % side) + 0.5) * (
         2.0 * box / to_float(side)
     ) - box
-    reach, layout = _HALF_DIAGONAL * box / to_float(side), silhouettes.layout
+    reach = _HALF_DIAGONAL * box / to_float(side)
     seen, empty = 0, 0
     for view in range(silhouettes.views):
         offset = centre - cameras.position[view]
@@ -61,20 +84,14 @@ def count_views(
         pixel = distort(cameras, view, point) * focal + principal
         if largest(absolute(pixel - 0.5 * size) - 0.5 * size - radius) > 0.0:
             continue
-        seen += 1
-        if silhouettes.mistakes < silhouettes.views and total((pixel >= radius) & (pixel + radius < size)) == 2:
-            low, high = to_int((pixel - radius) / TILE) - 1, to_int((pixel + radius) / TILE)
-            first, across, covered = layout.first_tile[view], layout.tiles[view].x, 0
-            for row, row_sign in ((high.y, 1), (low.y, -1)):
-                for column, sign in ((high.x, 1), (low.x, -1)):
-                    if row >= 0 and column >= 0:
-                        covered += row_sign * sign * silhouettes.covered[first + row * across + column]
-            empty += 1 if covered == 0 else 0
+        if silhouettes.mistakes >= silhouettes.views or is_covered(silhouettes, view, pixel - radius, pixel + radius):
+            seen += 1
+        elif total((pixel >= radius) & (pixel + radius < size)) == 2:
+            empty += 1
             if empty > silhouettes.mistakes:
-                seen = 0
                 break
-    allowed = max(silhouettes.mistakes * seen // silhouettes.views, 1)  # fewer, where fewer cameras look
-    counts[cell] = seen if empty <= allowed else 0
+    allowed = min(max(silhouettes.mistakes * (seen + empty) // silhouettes.views, 1), silhouettes.mistakes)
+    counts[cell] = seen if empty <= allowed else 0  # fewer mistakes are allowed where fewer cameras look
 
 
 @kernel
@@ -108,11 +125,11 @@ class Bounds:
         if not covered.any():
             raise RayloomError("every training photograph is wholly transparent or of one colour; check the images")
         plain = bool(photos.backdrop.any())
-        self.sky = plain or int(covered.count_nonzero()) > _OPAQUE_SHARE * len(covered)
-        if photos.is_object or not self.sky:
+        self.sky = not photos.transparent
+        if plain or photos.transparent:
             sums = [part.cumsum(0, dtype=torch.int32).cumsum(1, dtype=torch.int32) for part in photos.by_view(covered)]
             table = torch.cat([part.flatten() for part in sums])
-            mistakes = int((_BACKDROP_MISTAKES if plain else _ALPHA_MISTAKES) * views)
+            mistakes = max(int((_BACKDROP_MISTAKES if plain else _ALPHA_MISTAKES) * views), int(views > _FEW_VIEWS))
         else:
             table, mistakes = torch.zeros(1, dtype=torch.int32, device=photos.device), views
         self._silhouettes = Silhouettes(photos.layout, table, views, mistakes)
@@ -160,8 +177,10 @@ class Bounds:
         best_along_ray(
             len(picks), cameras, picks, Rays.empty(len(picks), picks.device), len(counts), counts.view(-1), best
         )
-        best = best[best > 0]
-        return max(1, int(best.min()) // 2) if len(best) else 1
+        views, hit = self._silhouettes.views, best > 0
+        least = best.new_full((views,), views).scatter_reduce(0, picks[hit, 0].long(), best[hit], "amin")
+        wrong_views = min(self._silhouettes.mistakes, math.ceil(_ALPHA_MISTAKES * views))  # such as by a bad pose
+        return max(1, int(least.sort().values[wrong_views]) // 2)
 
     @cached_property
     def _witnesses(self) -> Tensor:

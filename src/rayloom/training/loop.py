@@ -23,7 +23,7 @@ from rayloom.training.stages import Budget, Stage, Trainer
 _CHECKPOINT_SECONDS = 5.0
 _CHECKPOINT_SHARE = 0.02  # of the time, at most, on a slow disk
 _SETTLING_STEPS = 256
-_RELAPSE, _NO_GAIN, _SMALL_ERROR = 10.0, 0.8, 1e-3
+_RELAPSE, _NO_GAIN, _SMALL_ERROR, _LARGE_ERROR = 10.0, 0.8, 1e-3, 0.05
 
 
 @dataclass
@@ -49,6 +49,11 @@ class Health:
             if self.recent > max(_RELAPSE * self.best, self.untrained / 4):
                 raise _diverged(f"its error rose from {self.best:.2g} to {self.recent:.2g}")
 
+    def check_result(self) -> None:
+        """A short run may have gained little, but it cannot be far worse than no training."""
+        if self.recent > max(2 * self.untrained, _LARGE_ERROR):
+            raise _diverged("it fits the photographs worse than at the start")
+
     @property
     def psnr(self) -> float:
         return -10 * math.log10(max(self.recent, 1e-10))
@@ -60,16 +65,17 @@ def _diverged(symptom: str) -> DivergedError:
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """Within it, Ctrl-C only sets the event, so that it never lands in the middle of a step or a save."""
+    """Within it, Ctrl-C and SIGTERM only set the event, so that they never land in the middle of a step or a save."""
     asked = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield asked
         return
-    before = signal.signal(signal.SIGINT, lambda *_: asked.set())
+    before = {number: signal.signal(number, lambda *_: asked.set()) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield asked
     finally:
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -90,7 +96,7 @@ class Loop:
         self.trainer: Trainer = self.stages[stage].start()
         self.optimiser = Optimiser(self.trainer.parameters)
         self._repeat = graphs.repeater(self._step, record=self.trainer.recordable)
-        self._step_seconds = 0.0
+        self._step_seconds: float | None = None
         devices.wait(self.scene.device)
 
     def _step(self) -> None:
@@ -111,7 +117,16 @@ class Loop:
             self._burst(spent)
             spent = self.budget.spent(history)
             detail = f"{self.health.psnr:.1f} dB  {history.steps} steps"
-            progress(Status("training", spent, detail, history.seconds * max(0, 1 / spent - 1)))
+            progress(
+                Status(
+                    "training",
+                    spent,
+                    detail,
+                    history.seconds * max(0, 1 / spent - 1) if history.seconds or spent >= 1 else None,
+                )
+            )
+        history.finished = spent >= 1
+        self.health.check_result()
 
     def _burst(self, spent: float) -> None:
         history, began = self.scene.history, time.perf_counter()
@@ -119,14 +134,15 @@ class Loop:
         if self.budget.steps:
             steps_left = end * self.budget.steps - history.steps
         else:
-            steps_left = (end - spent) * (self.budget.seconds or 0) / max(self._step_seconds, 1e-9)
+            steps_left = (end - spent) * (self.budget.seconds or 0) / max(self._step_seconds or 0, 1e-9)
         # A stage's first step runs alone, to measure the error that training must beat.
         steps = max(1, min(self.trainer.burst, math.ceil(steps_left))) if self.health.steps else 1
         self.optimiser.set_rate(self.trainer.plan((spent - first) / (end - first), history.steps))
         self._repeat(steps)
         self.health.note(self.trainer.review(), steps)
         devices.wait(self.scene.device)
-        seconds = time.perf_counter() - began
+        # The first burst pays for whatever compiles or loads on first use.
+        seconds = 0.0 if self._step_seconds is None else time.perf_counter() - began
         history.steps, history.seconds = history.steps + steps, history.seconds + seconds
         self._step_seconds = seconds / steps
 

@@ -16,6 +16,8 @@ from rayloom.progress import Progress, Status, silent
 TILE = 8  # pixels are grouped in squares of this side
 MAX_PIXELS = 2**31
 
+_TRANSPARENT_SHARE, _ALPHA_STRIDE = 0.01, 101
+_CLEAR_SIDE, _MOVING_EDGE = 0.1, 0.02  # a cropped object leaves some of each side clear, and not always the same part
 _PLAIN = 4  # how far from a plain backdrop its pixels may be, of 255: what JPEG leaves
 _CLEAR_BORDER, _CLEAR_TILES = 0.7, 0.2  # the shares that are empty around an object
 
@@ -59,7 +61,9 @@ def find_coverage(tile: int, layout: Layout, view: int, pixels: Buffer, backdrop
 
 
 def _border(image: Tensor) -> Tensor:
-    return torch.cat([side[:: max(1, len(side) // 16)] for side in (image[0], image[-1], image[:, 0], image[:, -1])])
+    """(4 sides, 16 places, 4) of a (height, width, 4) image."""
+    sides = (image[0], image[-1], image[:, 0], image[:, -1])
+    return torch.stack([side[torch.arange(1, 32, 2, device=side.device) * len(side) // 32] for side in sides])
 
 
 class Photos:
@@ -69,6 +73,7 @@ class Photos:
         pixels: (pixels, 4) uint8, sRGB with straight alpha.
         backdrop: (1, 4) uint8, the plain colour behind an object; all zero if it is transparent, or there is none.
         covered: (tiles,) bool, whether a tile shows anything but that.
+        transparent: whether more than a few specks are.
         is_object: whether they show a thing with nothing around it.
     """
 
@@ -94,15 +99,18 @@ class Photos:
         for done, _ in enumerate(threads.pool().map(load, views, images), 1):
             progress(Status("loading", done / len(views), f"{done} images"))
         borders = [_border(image.view(c.height, c.width, 4)) for image, c in zip(images, self.cameras, strict=True)]
-        self._find_backdrop(torch.cat(borders).int())
+        self.transparent = bool((self.pixels[::_ALPHA_STRIDE, 3] < 128).float().mean() > _TRANSPARENT_SHARE)
+        self.is_object = self._find_object(torch.stack(borders).int())
 
-    def _find_backdrop(self, border: Tensor) -> None:
-        usual, clear = border.median(0, keepdim=True).values, border.new_zeros(1, 4)
-        if usual[0, 3] == 255 and ((border - usual).abs().amax(1) <= _PLAIN).float().mean() > _CLEAR_BORDER:
-            self.is_object = self._cover(usual) > _CLEAR_TILES
-            if self.is_object:
-                return
-        self.is_object = self._cover(clear) > _CLEAR_TILES and bool((border[:, 3] == 0).float().mean() > _CLEAR_BORDER)
+    def _find_object(self, borders: Tensor) -> bool:
+        """Chooses the backdrop. A margin, or a masked sky above a floor, is none."""
+        usual, clear = borders.view(-1, 4).median(0, keepdim=True).values, (borders[..., 3] == 0).float()
+        plain = ((borders - usual).abs().amax(-1) <= _PLAIN).float().mean() > _CLEAR_BORDER
+        if plain and not self.transparent and self._cover(usual) > _CLEAR_TILES:
+            return True
+        framed = self._cover(torch.zeros_like(usual)) > _CLEAR_TILES and clear.mean() > _CLEAR_BORDER
+        cropped = clear.mean((0, 2)).min() > _CLEAR_SIDE and clear.var(0, correction=0).mean() > _MOVING_EDGE
+        return self.transparent and bool(framed or cropped)
 
     def _cover(self, backdrop: Tensor) -> float:
         """Returns the share of tiles that are empty."""

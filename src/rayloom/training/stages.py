@@ -29,7 +29,7 @@ class Budget:
             raise RayloomError("a budget is either seconds or steps; give only one of them")
         if self.seconds is not None and not 0 < self.seconds <= MAX_SECONDS:
             raise RayloomError(f"cannot train for {self.seconds} seconds; choose more than 0, up to {MAX_SECONDS}")
-        if self.steps is not None and not (isinstance(self.steps, int) and 0 < self.steps <= MAX_STEPS):
+        if self.steps is not None and not 0 < self.steps <= MAX_STEPS:
             raise RayloomError(f"cannot train for {self.steps} steps; choose a whole number from 1 to {MAX_STEPS}")
 
     def spent(self, history: History) -> float:

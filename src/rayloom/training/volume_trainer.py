@@ -13,7 +13,7 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Field
-from rayloom.training.batches import LOSS_SCALE, Source, Targets, compare, draw_rays, remember_errors
+from rayloom.training.batches import Source, Targets, compare, draw_rays, remember_errors
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job
@@ -39,10 +39,10 @@ _DENSITY_DECAY, _EXPLORED_SHARE = 0.7, 0.02
 class VolumeSettings:
     rate: float = setting(0.01, 1e-6, 1e3, "the highest learning rate")
     batch: int = setting(2**14, 2**8, 2**21, "samples in each of the last steps; the first have a quarter")
-    steps_across: int = setting(360, 8, MAX_STEPS_ACROSS, "samples across the inner box, in the end")
+    steps_across: int = setting(320, 8, MAX_STEPS_ACROSS, "samples across the inner box, in the end")
     grid: int = setting(128, 16, MAX_RESOLUTION, "occupancy cells across each box", multiple=16)
     threshold: float = setting(0.02, 0, 1, "a cell is pruned if no sample in it would stop this share of the light")
-    distortion: float = setting(0.03, 0, 10, "the weight of the distortion loss")
+    distortion: float = setting(0.0, 0, 10, "the weight of the distortion loss")
 
 
 class TrainableField(Field, Protocol):
@@ -80,7 +80,9 @@ class _Shard:
         draw_rays(tracer.ray_span, source, self.seed, batch.rays, batch.jitter, batch.scouts, self.targets)
         tracer.trace()
         compare(tracer.ray_span, source, self.targets, batch.pixels, self.d_pixels)
-        backward_through_runs(batch.runs_used, batch, self.d_pixels, self.seed, shaping, self.gradients)
+        backward_through_runs(
+            batch.runs_used, batch, self.d_pixels, self.targets.d_distortion, self.seed, shaping, self.gradients
+        )
         tracer.shader.backward(self.gradients)  # type: ignore[attr-defined]
 
     def figures(self, rays: int) -> Tensor:
@@ -113,7 +115,6 @@ class VolumeTrainer:
         ]
         self.shaping = Shaping(
             torch.full((1,), 0.1, device=device),
-            torch.zeros(1, device=device),
             _FAINT_DENSITY,
             _NOTICEABLE_WEIGHT,
             self.pruner.hits,
@@ -140,7 +141,7 @@ class VolumeTrainer:
             shard.tracer.ray_span[1:].fill_(self._rays)
             shard.seed.fill_((self.seed * 0x2545F491 + steps * len(self.shards) + index) % 2**31)
         distortion = settings.distortion * min(1, steps / _DISTORTION_WARM_UP_STEPS) * (1 - progress / 2)
-        self.shaping.distortion.fill_(LOSS_SCALE * distortion)
+        self.source.distortion.fill_(distortion)
         warm_up, decay = (steps + self.burst) / _WARM_UP_STEPS, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE
         return settings.rate * min(1, warm_up, decay)
 

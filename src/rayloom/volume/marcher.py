@@ -83,6 +83,10 @@ class Marcher:
     def _workers(self) -> int:
         return devices.workers(self.step.device) if self.field.recordable else 1
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_idle"}  # graphs hold addresses
+
+    @torch.inference_mode(False)  # the pool's threads do not share the caller's mode
     def trace(self, rays: Rays) -> Pixels:
         count, idle, size = len(rays.origin), self._idle, self.room[0]
         pixels = Pixels.empty(count, self.field.channels, self.step.device)

@@ -58,7 +58,7 @@ class Pruner:
         chosen.view(-1)[int(torch.randint(period, (), generator=generator, device=device)) :: period] = True
         cells = (chosen & possible).nonzero()
         offsets = torch.rand(len(cells), 3, generator=generator, device=device)
-        found = density_at(cell_centres(cells, side, offsets)) * 2.0 ** cells[:, 0]
+        found = (density_at(cell_centres(cells, side, offsets)) * 2.0 ** cells[:, 0]).nan_to_num(threshold, threshold)
         self.density *= decay
         self.density[*cells.T] = known = torch.maximum(self.density[*cells.T], found)
         hits = self.hits[: possible.numel()]

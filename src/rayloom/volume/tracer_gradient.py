@@ -19,7 +19,6 @@ class Shaping(NamedTuple):
     """How the gradient departs from that of the pixels alone."""
 
     worth: Buffer  # (1,) a sample whose gradient is smaller is kept only with a chance in proportion
-    distortion: Buffer  # (1,) the weight of the distortion loss
     faint: float  # the density below which a place is empty enough
     noticeable: float  # a sample with more weight than this marks its cell in `hits`
     hits: Buffer
@@ -40,7 +39,13 @@ class SampleGradients(NamedTuple):
 
 @kernel
 def backward_through_runs(
-    run: int, batch: Batch, d_pixels: Blend, seed: Buffer, shaping: Shaping, gradients: SampleGradients
+    run: int,
+    batch: Batch,
+    d_pixels: Blend,
+    d_distortion: Buffer,
+    seed: Buffer,
+    shaping: Shaping,
+    gradients: SampleGradients,
 ) -> None:
     """Most samples carry little of the gradient. Russian roulette drops many of those and raises the others by as
     much, which leaves the expected gradient as it is and spares the field most of its backward pass."""
@@ -59,7 +64,7 @@ def backward_through_runs(
         if step < SKY_STEP:
             moments = gather_moments(moments, before, after, samples.distance[sample], step)
             slope = distortion_slope(moments, batch.moments[ray], before, after, samples.distance[sample], step)
-            d_density += shaping.distortion[0] * slope
+            d_density += d_distortion[ray] * slope
             if before.transmittance - after.transmittance > shaping.noticeable:
                 position = samples.position[sample]
                 shaping.hits[cell_at(batch.grid, position.x, position.y, position.z)[0]] = 1

@@ -121,6 +121,16 @@ def _in_vectors(flat: Tensor) -> Tensor:
     return flat.view(-1, math.gcd(len(flat), 16 // flat.itemsize))
 
 
+@functools.cache
+def _places_in_padded(network: Network, device: torch.device) -> Tensor:
+    whole = padded(network)
+    positions = torch.arange(whole.size, dtype=torch.int32)
+    pairs = zip(network.blocks, whole.blocks, strict=True)
+    return torch.cat([outer.of(positions)[: inner.rows, : inner.columns].flatten() for inner, outer in pairs]).to(
+        device
+    )
+
+
 class TensorCoreEvaluator:
     """For networks that `fits` accepts. Values and gradients beyond float16's range saturate."""
 
@@ -128,12 +138,8 @@ class TensorCoreEvaluator:
 
     def __init__(self, network: Network, weights: Tensor) -> None:
         self.network, self.weights = network, weights
-        whole = padded(network)
-        positions = torch.arange(whole.size, dtype=torch.int32)
-        pairs = zip(network.blocks, whole.blocks, strict=True)
-        places = [outer.of(positions)[: inner.rows, : inner.columns].flatten() for inner, outer in pairs]
-        self._places = torch.cat(places).to(weights.device)
-        self._halves = weights.new_zeros(whole.size, dtype=torch.float16)  # the padded network's weights
+        self._places = _places_in_padded(network, weights.device)
+        self._halves = weights.new_zeros(padded(network).size, dtype=torch.float16)
 
     def load(self) -> None:
         scatter_halves(len(self.weights), self.weights, self._places, self._halves)

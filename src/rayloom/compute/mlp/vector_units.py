@@ -159,14 +159,19 @@ def gather(index: int, source: Buffer, order: Buffer, target: Buffer) -> None:
     target[index] = source[order[index]]
 
 
+@functools.cache
+def _transposing_order(network: Network) -> Tensor:
+    positions = torch.arange(network.size, dtype=torch.int32)
+    return torch.cat([block.of(positions).T.flatten() for block in network.blocks])
+
+
 class VectorUnitEvaluator:
     recordable = True
 
     def __init__(self, network: Network, weights: Tensor, processor: cpu.Processor | None = None) -> None:
         """`processor` chooses the register blocks, and is this machine's by default."""
         self.network, self.weights, self.processor = network, weights, processor or cpu.host()
-        positions = torch.arange(network.size, dtype=torch.int32)
-        self._order = torch.cat([block.of(positions).T.flatten() for block in network.blocks])
+        self._order = _transposing_order(network)
         self._flipped = torch.empty_like(weights)  # each block transposed, as the forward products read it
 
     def load(self) -> None:
