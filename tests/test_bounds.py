@@ -63,11 +63,11 @@ def test_one_wrong_pose_leaves_the_box_tight(still_life):
     assert_holds_tightly(views, surface_points("still-life", still_life.cameras[::5]))
 
 
-@pytest.mark.parametrize("margin", [18, 32])
+@pytest.mark.parametrize("margin", [12, 32])
 def test_a_cropped_object_gets_no_sky(still_life, tmp_path, margin):
     views = list(changed(still_life.training, tmp_path, lambda pixels: pixels[margin:-margin, margin:-margin]))
     space = Bounds(Photos(views, CPU)).space()
-    assert not space.sky and (space.boxes == 1 or margin > 18)
+    assert not space.sky and (space.boxes == 1 or margin > 12)
 
 
 def test_opaque_photographs_get_nested_boxes_and_a_sky(landscape):

@@ -14,6 +14,8 @@ from rayloom import nn
 from rayloom.compute import cuda
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
+from rayloom.compute.mlp.torch_products import TorchProductEvaluator
+from rayloom.methods import ngp
 from rayloom.synthetic.scenes import photograph
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -62,6 +64,12 @@ def test_the_host_code_keeps_every_tensor_on_the_gpu(rehearsal, still_life):
     output, scores, graphs_in_training = rehearsal
     assert scores.psnr > 24 and graphs_in_training == 1
     assert rayloom.evaluate(rayloom.load(output, device="cpu"), still_life).psnr == pytest.approx(scores.psnr, abs=0.05)
+
+
+def test_training_also_runs_without_a_graph_as_on_sm_75(still_life, monkeypatch):
+    monkeypatch.setattr(ngp, "evaluator", TorchProductEvaluator)
+    scene = rayloom.train(still_life, steps=300, device="cpu")
+    assert not scene.field.recordable and rayloom.evaluate(scene, still_life).psnr > 23
 
 
 def test_the_rehearsal_notices_mixed_devices():

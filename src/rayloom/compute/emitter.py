@@ -193,24 +193,17 @@ class Emitter:
         halves = self.builder.bitcast(value, shaped(ir.HalfType(), lanes(value)))
         return self.builder.fpext(halves, shaped(FLOAT, lanes(value)))
 
-    def _pieces(self, value: Value, count: int) -> list[Value]:
-        """A vector cut into `count` equal vectors, or scalars."""
-        width = lanes(value) // count
-        if self.architecture:
-            parts = self.parts(value)
-            return parts if width == 1 else [self.vector(parts[at : at + width]) for at in range(0, len(parts), width)]
-        # Through the stack: reading lanes from there costs the vector units nothing, unlike extracting them.
-        code = self.builder
-        with code.goto_entry_block():
-            slot = code.alloca(value.type)
-        code.store(value, slot)
-        hide = ir.FunctionType(element(value).as_pointer(), [slot.type])  # or the optimiser would see through it
-        scalars, piece = code.asm(hide, "", "=r,0", [slot], False), shaped(element(value), width if width > 1 else 0)
-        places = (code.bitcast(code.gep(scalars, [INT(at * width)]), piece.as_pointer()) for at in range(count))
-        return [code.load(place, align=4) for place in places]
-
     def _gather(self, memory: Memory, indices: Value) -> Value:
-        code, (dtype, width, _), rows = self.builder, memory.layout, self._pieces(indices, lanes(indices))
+        code, (dtype, width, _) = self.builder, memory.layout
+        if self.architecture:
+            rows = self.parts(indices)
+        else:  # through the stack: reading lanes from there costs the vector units nothing, unlike extracting them
+            with code.goto_entry_block():
+                slot = code.alloca(indices.type)
+            code.store(indices, slot)
+            hide = ir.FunctionType(INT.as_pointer(), [slot.type])  # or the optimiser would see through it
+            scalars = code.asm(hide, "", "=r,0", [slot], False)
+            rows = [code.load(code.gep(scalars, [INT(at)])) for at in range(lanes(indices))]
         values = [code.load(pointer, align=align) for pointer, _, align in (self._place(memory, row) for row in rows)]
         if (bits := 8 * _BYTES[dtype] * width) in (32, 64) and not self.architecture:  # move each row as one piece
             joined = self.vector([code.bitcast(value, ir.IntType(bits)) for value in values])
@@ -231,16 +224,12 @@ class Emitter:
     def prefetch(self, memory: Memory, index: Value) -> None:
         if not self.architecture:
             pointer = self.builder.bitcast(self._place(memory, index)[0], STORAGE["uint8"].as_pointer())
-            self.call("llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))  # data, to read, into L2
+            self.call("llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))  # data, to read, into L1
 
     def fetch_add(self, memory: Memory, index: Value, amount: Value) -> Value:
         return self.builder.atomic_rmw("add", self._place(memory, index)[0], self.convert(amount, INT), "monotonic")
 
     def accumulate(self, memory: Memory, index: Value, value: Value) -> None:
-        if not isinstance(index, tuple | int) and (count := lanes(index)):
-            for row, piece in zip(self._pieces(index, count), self._pieces(value, count), strict=True):
-                self.accumulate(memory, row, piece)
-            return
         if not self.architecture:
             self.store(memory, index, self.apply("add", self.load(memory, index), value))
             return

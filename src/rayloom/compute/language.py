@@ -142,14 +142,6 @@ def spread(emit: Emitter, value: Value, like: Value) -> Value:
 
 
 @primitive
-def outer(emit: Emitter, left: Value, right: Value) -> Value:
-    """`right` times each lane of `left`, end to end."""
-    count, width = lanes(left), lanes(right)
-    factors = emit.shuffle(left, left, [lane // width for lane in range(count * width)])
-    return emit.apply("mul", factors, emit.shuffle(right, right, list(range(width)) * count))
-
-
-@primitive
 def dot(emit: Emitter, left: Value, right: Value) -> Value:
     return total(emit, emit.apply("mul", left, right))
 
@@ -196,7 +188,6 @@ prefetch = primitive(Emitter.prefetch)
 fetch_add = primitive(Emitter.fetch_add)
 
 # accumulate(buffer, index, value) adds to float32s: atomically in CUDA, while a CPU thread must own the row.
-# With a vector of indices, `value` holds their rows end to end.
 accumulate = primitive(Emitter.accumulate)
 
 

@@ -17,7 +17,6 @@ from rayloom.compute.language import (
     clamp,
     dot,
     function,
-    outer,
     select,
     spread,
     to_float,
@@ -106,7 +105,8 @@ def scatter(
     point = index if points is None else points[index]
     rows, weights = corner_of(level, clamp(positions[point], 0.0, 1.0), corners[0])
     gradient = d_features.rows[index * d_features.stride + d_features.offset]
-    accumulate(d_table, rows, outer(weights, gradient))
+    for corner in range(len(rows)):
+        accumulate(d_table, rows[corner], weights[corner] * gradient)
 
 
 @kernel

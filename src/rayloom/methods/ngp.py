@@ -162,7 +162,7 @@ def _defaults(job: Job) -> Settings:
         batch=batch,
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
-        distortion=0.0 if bounded else 0.03,  # silhouettes leave no room for fog
+        distortion=0.03 if not bounded else 0.0 if job.space.sky else 0.1,  # before a sky, it costs thin parts
         log2_entries=19 if gpu else 16 + sum(length > mark for mark in (0.4, 6, 25)),  # a CPU's cache is the limit
         coarsest=32 if bounded and finest > 256 else 16,
         finest=max(round(finest), 32) * (1 if job.space.bounded else 2),  # contraction halves the inner box

@@ -34,7 +34,7 @@ _CANDIDATES = 16
 _RAYS_PER_VIEW = 4  # neighbours in a batch share a photograph, whose errors are then in the cache
 _FIRST_ERROR, _TYPICAL_ERROR, _LEAST_ERROR = 0.1, 0.02, 0.002
 _ERROR_UPDATE = 0.3
-_SCOUT_SHARE = 0.5  # and far fewer in nested boxes, where each takes hundreds of samples
+_SCOUT_SHARE = 0.5
 _HUBER = 0.3
 _DARKEST = 0.3 / 255  # it still rounds to 0; chasing 0 or 1 itself would drive a sigmoid to where it cannot learn
 
@@ -45,17 +45,15 @@ class Source(NamedTuple):
     views: int
     pixels: Buffer
     errors: Buffer  # each tile's recent error
-    scout_error: Buffer  # (1,) of the rays from tiles with more error than this, `scout_share` are scouts
-    scout_share: float
+    scout_error: Buffer  # (1,) of the rays from tiles with more error than this, some are scouts
     distortion: Buffer  # (1,) the weight of the distortion loss
 
     @classmethod
     def of(cls, photos: Photos, space: Space) -> "Source":
         errors = torch.where(photos.covered, _FIRST_ERROR, _FIRST_ERROR / 10).to(compact_float(photos.device))
         cameras = CameraTable.of(photos.cameras, space, photos.device)
-        scout_error, share = torch.ones(1, device=photos.device), _SCOUT_SHARE / (1 if space.boxes == 1 else 10)
-        distortion = torch.zeros(1, device=photos.device)
-        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors, scout_error, share, distortion)
+        scout_error, distortion = torch.ones(1, device=photos.device), torch.zeros(1, device=photos.device)
+        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors, scout_error, distortion)
 
 
 class Targets(NamedTuple):
@@ -100,7 +98,7 @@ def draw_rays(
     prefetch(source.pixels, targets.pixel[ray])
     jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
     # Where the picture stays wrong, a part may have been pruned. Only a ray that ignores the pruning can bring it back.
-    scouts[ray] = errors[chosen] > source.scout_error[0] and chance[7] < source.scout_share
+    scouts[ray] = errors[chosen] > source.scout_error[0] and chance[7] < _SCOUT_SHARE
     targets.tally[ray] = vector(sums[_CANDIDATES - 1] / (to_float(_CANDIDATES) * errors[chosen]), 0.0)
 
 
