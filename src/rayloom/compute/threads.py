@@ -54,11 +54,14 @@ def exclusive() -> Iterator[None]:
 
 
 def _worker_module() -> ir.Module:
-    """entry(words, is_caller, _) takes numbered tasks in order. A task waits until earlier phases have finished."""
+    """entry(words, is_caller, _) takes numbered tasks in order, each once the earlier phases have finished.
+
+    A thread holds no task while it waits, so if another program then takes its core, the others go on without it.
+    """
     module = ir.Module()
     function = ir.Function(module, cpu.ENTRY, "entry")
     words, is_caller, _ = function.args
-    start, take, work, call, finish, leave = (function.append_basic_block() for _ in range(6))
+    start, take, claim, work, call, finish, leave = (function.append_basic_block() for _ in range(7))
     code = ir.IRBuilder(start)
 
     def read(pointer: ir.Value, index: ir.Value, columns: int) -> list[ir.Value]:
@@ -82,13 +85,17 @@ def _worker_module() -> ir.Module:
     code.branch(take)
 
     code.position_at_end(take)
-    ticket = code.atomic_rmw("add", code.gep(words, [LONG(_TICKET)]), LONG(1), "monotonic")
-    code.cbranch(code.icmp_signed("<", ticket, tickets), work, leave)
+    ticket = code.load_atomic(code.gep(words, [LONG(_TICKET)]), "monotonic", 8)
+    code.cbranch(code.icmp_signed("<", ticket, tickets), claim, leave)
 
-    code.position_at_end(work)
+    code.position_at_end(claim)
     task = code.urem(ticket, task_count)
     first, end, earlier = read(tasks, task, 3)
     wait_for(code.add(code.sub(ticket, task), earlier))
+    claimed = code.cmpxchg(code.gep(words, [LONG(_TICKET)]), ticket, code.add(ticket, LONG(1)), "monotonic")
+    code.cbranch(code.extract_value(claimed, 1), work, take)
+
+    code.position_at_end(work)
     code.store(first, cursor)
     code.branch(call)
 
