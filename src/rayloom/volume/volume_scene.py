@@ -35,8 +35,8 @@ class VolumeScene(Scene, Generic[AnyField, AnySampler]):
         normals = -1e-3 * directions  # where there is no gradient, face the ray
         for corner in corners:
             normals += corner * torch.exp(-self.field.density(points + 0.5 * reach * corner)[:, None] * reach * 0.5)
-        facing = normals.where((normals * directions).sum(1, keepdim=True) <= 0, -normals)  # the back of a thin shell
-        return torch.nn.functional.normalize(facing, dim=1)
+        away = (normals * directions).sum(1, keepdim=True).clamp(min=0)  # as at the back of a thin shell
+        return torch.nn.functional.normalize(normals - 2 * away * directions, dim=1)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.field.tensors() | self.sampler.tensors()
