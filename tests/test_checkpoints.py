@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rayloom
+from rayloom.files import replacing
 from rayloom.methods import ngp
 from rayloom.training import loop
 from rayloom.training.checkpoint import checkpoint_path
@@ -107,6 +108,15 @@ def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(still_life, tmp_
         rayloom.train(still_life, output=output, steps=200, progress=at(0.5, lambda: 1 / 0))
     rayloom.train(still_life, output=output, resume=True, progress=reports.append)
     assert next(status.done for status in reports if status.task == "training") >= 0.5
+
+
+def test_what_a_killed_write_left_is_removed_in_the_end(still_life, tmp_path):
+    writes = [replacing(tmp_path / name) for name in ("a.checkpoint", "another")]
+    ours, other = (write.__enter__() for write in writes)
+    for temporary in (ours, other):
+        temporary.touch()
+    rayloom.train(still_life, steps=2, output=tmp_path / "a")
+    assert set(tmp_path.iterdir()) == {tmp_path / "a", other}
 
 
 def test_a_full_disk_leaves_the_old_file_whole(still_life, model, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,24 @@ from pathlib import Path
 from rayloom.errors import RayloomError
 
 
+def _target_and_prefix(path: Path) -> tuple[Path, str]:
+    """The file to replace, which is never a link, and how its temporary names begin."""
+    target = Path(os.path.realpath(path))
+    return target, f".{zlib.crc32(os.fsencode(target.name)):08x}-"
+
+
+def remove_leftovers(path: Path) -> None:
+    """Of writes to `path` that were killed halfway."""
+    target, prefix = _target_and_prefix(path)
+    for leftover in target.parent.glob(f"{prefix}*.partial"):
+        leftover.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name, which becomes `path` once the block has written it whole."""
-    target = Path(os.path.realpath(path))  # write through a link, not over it
-    temporary = target.parent / f".{uuid.uuid4().hex[:12]}.partial"
+    target, prefix = _target_and_prefix(path)
+    temporary = target.parent / f"{prefix}{uuid.uuid4().hex[:12]}.partial"
     try:
         if target.exists() and not target.is_file():  # a rename would replace a device such as /dev/null
             raise RayloomError(f"{path}: is not a regular file; choose another name")

@@ -11,7 +11,7 @@ from rayloom.api.models import Device, FilePath, choose_device, find_method, loa
 from rayloom.captures.capture import Capture, View
 from rayloom.compute import devices, threads
 from rayloom.errors import DivergedError, RayloomError
-from rayloom.files import check_free
+from rayloom.files import check_free, remove_leftovers
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene.scene import History, Scene
 from rayloom.training.bounds import Bounds
@@ -154,6 +154,8 @@ def _run(loop: Loop, job: Job, views: Sequence[View], model: Path | None, progre
             loop.scene.save(model)
         if model and finished:
             checkpoint_path(model).unlink(missing_ok=True)
+            remove_leftovers(checkpoint_path(model))
+            remove_leftovers(model)
     if not finished:
         raise Interrupted(loop.scene)
     return loop.scene
