@@ -3,7 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -46,3 +46,21 @@ def flatten(argument: Any, words: list[int], devices: set[torch.device]) -> Sign
         return int
     words.append(struct.unpack("i", struct.pack("f", argument))[0])
     return float
+
+
+class Packed(NamedTuple):
+    signature: Signature
+    words: list[int]
+    device: torch.device
+    arguments: Any  # keeps the tensors behind `words` alive
+
+
+def pack(name: str, over: int | torch.Tensor, *arguments: Any) -> Packed:
+    """The arguments of a launch of `name`, after its span. A count stands for the span from zero."""
+    words: list[int] = []
+    devices: set[torch.device] = set()
+    arguments = (over if isinstance(over, torch.Tensor) else (0, over), *arguments)
+    signature = flatten(arguments, words, devices)
+    if len(devices) != 1:
+        raise ValueError(f"{name} needs its tensors on one device, not {sorted(map(str, devices))}")
+    return Packed(signature, words, devices.pop(), arguments)

@@ -37,14 +37,18 @@ def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
+def _after_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
 def optimised(module: ir.Module, processor: Processor) -> llvm.ModuleRef:
     machine = processor.machine()
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     parsed = llvm.parse_assembly(str(module))
     parsed.verify()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
-    passes.getModulePassManager().run(parsed, passes)
-    return parsed
+    return _after_passes(parsed, machine)
 
 
 def load(name: str, inputs: tuple[Any, ...], build: Callable[[], llvm.ModuleRef]) -> int:
@@ -99,6 +103,4 @@ def compile_kernel(kernel: Function, signature: Signature) -> llvm.ModuleRef:
             function.name = "entry"
         elif not function.is_declaration:
             function.linkage = "internal"
-    passes = llvm.create_pass_builder(host().machine(), llvm.create_pipeline_tuning_options(speed_level=2))
-    passes.getModulePassManager().run(module, passes)
-    return module
+    return _after_passes(module, host().machine())

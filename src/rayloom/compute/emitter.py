@@ -11,6 +11,7 @@ Value: TypeAlias = Any  # an LLVM value, or a Python number that becomes a const
 FLOAT, INT, LONG, BOOL = ir.FloatType(), ir.IntType(32), ir.IntType(64), ir.IntType(1)
 STORAGE = {"float32": FLOAT, "float16": ir.IntType(16), "int32": INT, "int64": LONG, "uint8": ir.IntType(8)}
 _BYTES = {"float32": 4, "float16": 2, "int32": 4, "int64": 8, "uint8": 1}
+LARGEST_HALF = 65504.0
 
 # Without "nnan" and "ninf": a clamp must still turn a NaN into a valid index.
 FAST_MATH = ("contract", "reassoc", "arcp", "nsz", "afn")

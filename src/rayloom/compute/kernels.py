@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import cache, cpu, cuda, graphs, threads
-from rayloom.compute.arguments import Signature, flatten
+from rayloom.compute.arguments import Signature, pack
 from rayloom.compute.language import Function
 
 _SMALLEST_PART = 256
@@ -28,12 +28,7 @@ class Kernel:
         self._loaded: dict[tuple[Signature, torch.device], Any] = {}
 
     def __call__(self, over: int | Tensor, *arguments: Any) -> None:
-        words: list[int] = []
-        devices: set[torch.device] = set()
-        signature = flatten((over if isinstance(over, Tensor) else (0, over), arguments), words, devices)
-        if len(devices) != 1:
-            raise ValueError(f"{self.name} needs its tensors on one device, not {sorted(map(str, devices))}")
-        (device,) = devices
+        signature, words, device, kept = pack(self.name, over, arguments)
         if (signature, device) not in self._loaded:
             self.word_counts[signature] = len(words)
             self._loaded[signature, device] = self._load(signature, device)
@@ -42,7 +37,7 @@ class Kernel:
         else:
             grain, most = cuda.BLOCK_THREADS, cuda.multiprocessors(device) * _BLOCKS_PER_MULTIPROCESSOR
         parts = most if isinstance(over, Tensor) else max(1, min(most, -(-over // grain)))
-        graphs.submit(graphs.Launch(device, self._loaded[signature, device], words, parts, (over, arguments)))
+        graphs.submit(graphs.Launch(device, self._loaded[signature, device], words, parts, kept))
 
     def ptx(self, signature: Signature, architecture: int) -> str:
         return cuda.compile_ptx(self.function, signature, self.word_counts[signature], architecture)

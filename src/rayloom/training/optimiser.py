@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices
+from rayloom.compute.emitter import LARGEST_HALF
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, clamp, group_sums, spread, sqrt, to_float
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.99, 1e-20
-_LARGEST_HALF = 65504.0
 
 
 class Parameter(NamedTuple):
@@ -49,7 +49,7 @@ def adam(index: int, clock: Clock, rate: float, value: Buffer, gradient: Buffer,
 def row_rmsprop(index: int, clock: Clock, rate: float, value: Buffer, gradient: Buffer, square: Buffer) -> None:
     """A table's step is bound by memory. With no momentum and one mean square for each row, it trains as well as
     with Adam, on an eighth of the state. A row with no gradient does not move."""
-    slope, second = clamp(gradient[index], -_LARGEST_HALF, _LARGEST_HALF), square[index]
+    slope, second = clamp(gradient[index], -LARGEST_HALF, LARGEST_HALF), square[index]
     squared = group_sums(slope * slope, second) * (to_float(len(second)) / to_float(len(slope)))
     square[index] = second = second + (1.0 - _SQUARE_DECAY) * (squared - second)
     scale = rate * clock.rate[0] * sqrt(1.0 - clock.decays[1]) / sqrt(second + _EPSILON)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import cache, cuda, graphs
-from rayloom.compute.arguments import Signature, flatten
+from rayloom.compute.arguments import Signature, pack
+from rayloom.compute.emitter import LARGEST_HALF
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, clamp
 from rayloom.compute.mlp.network import Network
-from rayloom.compute.mlp.tensor_cores_source import LARGEST_HALF, Source, backward_source, forward_source, padded
+from rayloom.compute.mlp.tensor_cores_source import Source, backward_source, forward_source, padded
 
 if TYPE_CHECKING:
     from rayloom.compute.mlp.tensor_cores_compiler import Compiled
@@ -160,13 +161,7 @@ class TensorCoreEvaluator:
         self._launch(backward_source, over, *tensors)
 
     def _launch(self, write: Writer, over: int | Tensor, *tensors: Any) -> None:
-        words: list[int] = []
-        devices: set[torch.device] = set()
-        arguments = (over if isinstance(over, Tensor) else (0, over), *tensors, _in_vectors(self._halves))
-        signature = flatten(arguments, words, devices)
-        if len(devices) != 1:
-            raise ValueError(f"a network needs its tensors on one device, not {sorted(map(str, devices))}")
-        (device,) = devices
+        signature, words, device, arguments = pack("a network", over, *tensors, _in_vectors(self._halves))
         code, loaded = _load(write, self.network, signature, device)
         most = code.resident_blocks * cuda.multiprocessors(device)
         blocks = most if isinstance(over, Tensor) else max(1, min(most, math.ceil(over / code.tile)))

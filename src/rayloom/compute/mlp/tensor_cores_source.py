@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from rayloom.compute.arguments import Signature
-from rayloom.compute.emitter import Layout
+from rayloom.compute.emitter import LARGEST_HALF, Layout
 from rayloom.compute.mlp.network import EXP_RANGE, Block, Network, Output
-
-LARGEST_HALF = 65504.0
 
 _SMALLEST_SIDE = 16  # of a tensor core's matrices
 _FEW_COLUMNS = 4

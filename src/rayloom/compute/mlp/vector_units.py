@@ -11,7 +11,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from rayloom.compute import cpu, graphs, threads
-from rayloom.compute.arguments import Record, Signature, flatten
+from rayloom.compute.arguments import Record, Signature, pack
 from rayloom.compute.emitter import FLOAT, LONG, Layout, Memory, Value
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer
@@ -193,7 +193,6 @@ class VectorUnitEvaluator:
         self._launch(backward_module, over, 1, *tensors)
 
     def _launch(self, write: Any, over: int | Tensor, parts: int, *tensors: Any) -> None:
-        words: list[int] = []
-        arguments = (over if isinstance(over, Tensor) else (0, over), *tensors)
-        code = _load(write, self.network, flatten(arguments, words, set()), self.processor)
-        graphs.submit(graphs.Launch(self.weights.device, code, words, parts, arguments))
+        signature, words, device, arguments = pack("a network", over, *tensors)
+        code = _load(write, self.network, signature, self.processor)
+        graphs.submit(graphs.Launch(device, code, words, parts, arguments))
