@@ -19,6 +19,8 @@ class View:
     Attributes:
         name: unique in its capture, and unchanged when the capture's folder moves.
         orientation: the EXIF orientation that turns the stored pixels into the camera's; 1 leaves them as they are.
+        time: of a moving scene, from 0 to 1.
+        depth_range: the nearest and the farthest depth of what it shows, where the capture states them.
     """
 
     name: str
@@ -26,6 +28,25 @@ class View:
     image: Path
     held_out: bool
     orientation: int = 1
+    time: float | None = None
+    depth_range: tuple[float, float] | None = None
+
+    @property
+    def has_mask(self) -> bool:
+        return False
+
+    @property
+    def has_depth(self) -> bool:
+        return False
+
+    def read_mask(self) -> NDArray[np.bool_] | None:
+        """(height, width), false where a pixel is to be ignored."""
+        return None
+
+    def read_depth(self) -> NDArray[np.float32] | None:
+        """(height, width) in the capture's units, NaN where unknown. As rendered depth is, it is along the optical
+        axis of a perspective lens, and along the ray for other lenses."""
+        return None
 
     def read(self) -> NDArray[np.uint8]:
         """(height, width, 4) sRGB with straight alpha, at the camera's size. Safe to call from several threads."""
@@ -40,6 +61,10 @@ class Capture:
     format: str
     views: tuple[View, ...]
     notes: tuple[str, ...] = ()
+
+    def points(self) -> NDArray[np.float64]:
+        """(points, 3) on the scene's surfaces, from structure from motion or a scanner; none, if it has none."""
+        return np.empty((0, 3))
 
     @property
     def cameras(self) -> list[Camera]:

@@ -1,22 +1,25 @@
 """Cameras in the user's own coordinates."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rayloom.errors import RayloomError
 
+Lens = Literal["perspective", "fisheye", "equirectangular"]
+
 
 @dataclass(frozen=True, eq=False)
 class Camera:
-    """A perspective camera with OpenCV axes (x right, y down, z forward) and pixel centres at +0.5.
+    """A camera with OpenCV axes (x right, y down, z forward) and pixel centres at +0.5.
 
     Attributes:
         pose: (4, 4) float64 camera-to-world matrix, whose rotation is orthonormal.
-        fx, fy, cx, cy: focal lengths and principal point, in pixels.
-        distortion: OpenCV's k1, k2, k3, p1, p2.
+        fx, fy, cx, cy: focal lengths and principal point, in pixels. An equirectangular lens has fx pixels to a radian
+            of longitude, and fy to one of latitude.
+        distortion: OpenCV's k1, k2, k3, p1, p2; of a fisheye, OpenCV's k1, k2, k3, k4 and a zero.
     """
 
     pose: NDArray[np.float64]
@@ -27,6 +30,7 @@ class Camera:
     cx: float
     cy: float
     distortion: tuple[float, float, float, float, float] = (0.0, 0.0, 0.0, 0.0, 0.0)
+    lens: Lens = "perspective"
 
     @classmethod
     def looking_at(
