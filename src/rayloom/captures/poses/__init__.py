@@ -1,0 +1,1 @@
+"""Recovering the cameras of photographs or of a video, with COLMAP."""

@@ -1,0 +1,245 @@
+"""A video's frames as upright sRGB pictures with square pixels.
+
+Frames are known by the number of their packet and never by their time, so a variable frame rate changes nothing.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
+
+from rayloom.errors import RayloomError
+
+MAX_MINUTES = 30
+MAX_SIDE = 8192
+MAX_PICTURE_SIDE = 3840  # larger frames are reduced
+PREVIEW_SIDE = 512
+
+# Playlists, FFmpeg's scripts and numbered pictures are "formats" too, and would open other files or the network.
+_ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf", "protocol_whitelist": "none"}
+_AMPLE_FRAMES = 1200  # to choose from; with more, those that are cheapest to decode suffice
+
+# The keys are the code points of ITU-T H.273.
+_MATRICES = {1: "BT.709", 4: "BT.601", 5: "BT.601", 6: "BT.601", 9: "BT.2020"}
+_HDR_CURVES = {16: "PQ", 18: "HLG"}
+_WIDE_GAMUTS = {9: "BT.2020", 12: "Display P3"}
+_UNSPECIFIED, _FULL_RANGE = 2, 2
+_TO_SRGB_PRIMARIES = {
+    "BT.2020": [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
+    "Display P3": [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
+}
+_BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_WHITE_NITS, _HLG_PEAK_NITS = 203, 1000  # a sheet of paper in HDR, and the display on which HLG is defined
+_KNEE = 0.6  # of white; brighter light is compressed into the rest of sRGB's range
+_LEVELS = 2**16 - 1
+
+
+class Place(NamedTuple):
+    """The packets to decode for one frame: from its key frame's to its own."""
+
+    start: int
+    packet: int
+
+
+class Colours(NamedTuple):
+    """How a frame's numbers stand for light. An empty `curve` or `gamut` is taken as sRGB's, as players do."""
+
+    matrix: str
+    full_range: bool
+    curve: str
+    gamut: str
+
+    def __str__(self) -> str:
+        parts = [self.matrix, "full range" if self.full_range else "limited range"]
+        parts += [f"{self.gamut} primaries"] * bool(self.gamut)
+        return ", ".join(parts) + (f", {self.curve}, tone-mapped to sRGB" if self.curve else ", converted to sRGB")
+
+
+@dataclass(frozen=True)
+class Video:
+    """A file that `open_video` has checked."""
+
+    path: Path
+    frames: int
+    key_frames: int
+    colours: Colours
+
+    def previews(self) -> Iterator[tuple[Place, NDArray[np.uint8]]]:
+        """Grey squares of `PREVIEW_SIDE` pixels, in the order of playing. A long video gives only some frames."""
+        with _opened(self.path) as (container, stream):
+            if self.frames > 2 * _AMPLE_FRAMES:
+                stream.codec_context.skip_frame = "NONREF"
+            keys_suffice = self.key_frames >= _AMPLE_FRAMES
+            packets = (packet for packet in _packets(container, stream) if packet.is_keyframe or not keys_suffice)
+            scaler, start = VideoReformatter(), 0
+            for frame in _decoded(stream, packets):
+                start = frame.opaque[0] if frame.key_frame else start
+                grey = scaler.reformat(frame, PREVIEW_SIDE, PREVIEW_SIDE, "gray", interpolation="AREA", threads=1)
+                yield Place(start, frame.opaque[0]), np.asarray(grey.to_ndarray(), np.uint8)
+
+    def pictures(self, places: Sequence[Place]) -> Iterator[NDArray[np.uint8]]:
+        """(height, width, 3) for each of some previews' places, in order. What lies between them is not decoded."""
+        wanted = {place.packet for place in places}
+        with _opened(self.path) as (container, stream):
+            packets = _packets(container, stream)
+            for start, end in _spans(places):
+                for frame in _decoded(stream, _between(packets, start, end)):
+                    if frame.opaque[0] in wanted:
+                        yield _upright(_srgb(frame, float(stream.sample_aspect_ratio or 1)), frame)
+                stream.codec_context.flush_buffers()
+
+
+def open_video(path: Path) -> Video:
+    """Checks that a video is whole and within the limits, decoding only its first frame."""
+    with _opened(path) as (container, stream):
+        if max(stream.width, stream.height) > MAX_SIDE:
+            raise RayloomError(f"{path}: has more than {MAX_SIDE} pixels a side; export it at 4K")
+        stated = (container.duration or 0) / av.time_base
+        frames, key_frames, end, cut_short = 0, 0, 0.0, False
+        for packet in container.demux():  # of every stream, since the sound may outlast the pictures
+            end = max(end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
+            if packet.size and packet.stream.index == stream.index:
+                frames, key_frames, cut_short = frames + 1, key_frames + packet.is_keyframe, packet.is_corrupt
+        if cut_short or end < 0.95 * stated - 0.1:
+            raise RayloomError(f"{path}: is truncated; copy it again")
+        if (stated or end) > 60 * MAX_MINUTES:
+            raise RayloomError(f"{path}: is longer than {MAX_MINUTES} minutes; cut it to the part that shows the scene")
+    with _opened(path) as (container, stream):
+        first = next(_decoded(stream, _packets(container, stream)), None)
+        if first is None:
+            raise RayloomError(f"{path}: has no frame that can be decoded; copy it again, or export it as MP4")
+        return Video(path, frames, key_frames, _colours(first))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """Opens a video, and reports what goes wrong with it inside the block too."""
+    problem = "is not a video, or is truncated; give a whole MP4, MOV, MKV, WebM or AVI file, or a folder of photographs"
+    try:
+        # An open file, because FFmpeg reads a protocol into a name such as "take:1.mp4".
+        with path.open("rb") as file, av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore") as container:
+            stream = container.streams.best("video")
+            if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+                raise RayloomError(f"{path}: has no pictures that can be decoded; export it as an H.264 or HEVC video")
+            stream.codec_context.thread_type, stream.codec_context.copy_opaque = "AUTO", True
+            problem = "is truncated or damaged; copy it again"
+            yield container, stream
+    except PermissionError as error:
+        raise RayloomError(f"{path}: cannot be read ({error.strerror}); check the file") from error
+    except (av.FFmpegError, OSError) as error:
+        raise RayloomError(f"{path}: {problem}") from error
+
+
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    for number, packet in enumerate(container.demux(stream)):
+        if packet.size:
+            packet.opaque = [number]  # the decoder hands it on; PyAV tells these apart by identity
+            yield packet
+
+
+def _decoded(stream: av.VideoStream, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
+    for packet in packets:
+        yield from stream.codec_context.decode(packet)
+    yield from stream.codec_context.decode(None)
+
+
+def _spans(places: Sequence[Place]) -> list[tuple[int, int]]:
+    """The places' runs of packets, joined where they overlap."""
+    spans: list[tuple[int, int]] = []
+    for start, end in sorted(places):
+        if spans and start <= spans[-1][1]:
+            start, end = spans[-1][0], max(end, spans.pop()[1])
+        spans.append((start, end))
+    return spans
+
+
+def _between(packets: Iterator[av.Packet], start: int, end: int) -> Iterator[av.Packet]:
+    for packet in packets:
+        if packet.opaque[0] >= start:
+            yield packet
+        if packet.opaque[0] >= end:
+            return
+
+
+def _upright(rgb: NDArray[np.uint8], frame: av.VideoFrame) -> NDArray[np.uint8]:
+    """Applies the display matrix, which shows the stored point (x, y) at (a x + c y, b x + d y)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return rgb
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        rgb, a, d = rgb.swapaxes(0, 1), c, b
+    return np.ascontiguousarray(rgb[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
+def _colours(frame: av.VideoFrame) -> Colours:
+    curve = _HDR_CURVES.get(frame.color_trc, "")
+    primaries = 9 if curve and frame.color_primaries == _UNSPECIFIED else frame.color_primaries
+    gamut = _WIDE_GAMUTS.get(primaries, "")
+    if frame.format.is_rgb:
+        return Colours("RGB", True, curve, gamut)
+    high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+    customary = "BT.2020" if gamut == "BT.2020" else "BT.709" if high_definition else "BT.601"
+    return Colours(_MATRICES.get(frame.colorspace, customary), frame.color_range == _FULL_RANGE, curve, gamut)
+
+
+def _srgb(frame: av.VideoFrame, pixel_aspect: float) -> NDArray[np.uint8]:
+    colours = _colours(frame)
+    width, height = frame.width * max(pixel_aspect, 1), frame.height / min(pixel_aspect, 1)
+    scale = min(1, MAX_PICTURE_SIDE / max(width, height))
+    plain = not colours.curve and not colours.gamut
+    signal = frame.reformat(
+        max(1, round(width * scale)),
+        max(1, round(height * scale)),
+        "rgb24" if plain else "rgb48le",
+        src_colorspace={"BT.709": "ITU709", "BT.2020": "BT2020"}.get(colours.matrix, "ITU601"),
+        src_color_range="JPEG" if colours.full_range else "MPEG",
+        dst_color_range="JPEG",
+        interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
+    ).to_ndarray()
+    if plain:
+        return np.asarray(signal, np.uint8)
+    bands = np.array_split(signal, len(signal) // 16 + 1)  # small enough to stay in the processor's cache
+    return np.concatenate([_developed(band, colours) for band in bands])
+
+
+def _developed(signal: NDArray[np.generic], colours: Colours) -> NDArray[np.uint8]:
+    """16-bit HDR or wide-gamut signal as sRGB. One curve serves every frame, so that they agree with each other."""
+    light = _light_table(colours.curve).take(signal)  # type: ignore[arg-type]
+    if colours.curve == "HLG":  # its signal is the scene's light; a display adds a gamma of 1.2 to the luminance
+        light *= (_HLG_PEAK_NITS / _WHITE_NITS * (light @ _BT2020_LUMINANCE) ** 0.2)[..., None]
+    if colours.gamut:
+        light = light @ np.array(_TO_SRGB_PRIMARIES[colours.gamut], np.float32).T
+    if colours.curve:  # all three channels by the same factor, which keeps a highlight's hue
+        peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), light[..., 2]).clip(min=_KNEE)
+        light *= ((1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)) / peak)[..., None]
+    return _srgb_table().take((light.clip(0, 1) * _LEVELS + 0.5).astype(np.uint16))
+
+
+@functools.cache
+def _light_table(curve: str) -> NDArray[np.float32]:
+    """Linear light for each 16-bit level, by ITU-R BT.2100 or by sRGB's curve."""
+    signal = np.linspace(0, 1, _LEVELS + 1)
+    if curve == "HLG":
+        light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    elif curve == "PQ":
+        root = signal ** (1 / 78.84375)
+        light = 10_000 / _WHITE_NITS * ((root - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * root)) ** 6.27739464
+    else:
+        light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+    return light.astype(np.float32)
+
+
+@functools.cache
+def _srgb_table() -> NDArray[np.uint8]:
+    light = np.linspace(0, 1, _LEVELS + 1)
+    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return np.rint(255 * signal).astype(np.uint8)
