@@ -1,7 +1,7 @@
 """Finding the images that a camera file lists, although it may have been written on another computer."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path, PureWindowsPath
 
 from rayloom.captures.images import SUFFIXES, UNSUPPORTED_SUFFIXES
@@ -13,6 +13,31 @@ _REDUCED_FOLDERS = ("images_2", "images_4", "images_8")
 def comparable(listed: str) -> str:
     """A listed path without the differences that systems disagree about: slashes, `./` and composed accents."""
     return unicodedata.normalize("NFC", PureWindowsPath(listed).as_posix())
+
+
+def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files directly in a folder that have one of the suffixes in any case, sorted by name; none that is hidden."""
+    return [entry for entry in _entries(folder) if entry.suffix.lower() in suffixes and entry.is_file()]
+
+
+def list_folders(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.is_dir()]
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The photographs directly in a folder, sorted by name, without the masks that instant-ngp keeps among them."""
+    images = list_files(folder, (*SUFFIXES, *UNSUPPORTED_SUFFIXES))
+    return [image for image in images if not (image.stem.startswith("dynamic_mask_") or image.stem.endswith(".alpha"))]
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        names = sorted(entry.name for entry in folder.iterdir())
+    except NotADirectoryError as error:
+        raise RayloomError(f"{folder}: is a file where a folder belongs; put the folder in its place") from error
+    except OSError as error:
+        raise RayloomError(f"{folder}: cannot be read ({error.strerror}); check the folder") from error
+    return [folder / name for name in names if not name.startswith(".")]
 
 
 class ImageFinder:

@@ -11,6 +11,10 @@ from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 
 
+class NoPosesError(RayloomError):
+    """The path holds photographs or a video, but no cameras."""
+
+
 class Format(NamedTuple):
     """A kind of capture. Both readers take the path of `marker`, the entry by which a folder is recognised."""
 

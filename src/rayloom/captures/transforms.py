@@ -9,7 +9,8 @@ import numpy as np
 from rayloom.captures.capture import View
 from rayloom.captures.finding import ImageFinder, comparable
 from rayloom.captures.images import Header, Size, read_header
-from rayloom.captures.transforms_file import Entry, read_entries, write_transforms
+from rayloom.captures.transforms_file import Entry, read_entries
+from rayloom.captures.transforms_writer import write_transforms
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 

@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from rayloom.captures.images import MAX_PIXELS, Size
 from rayloom.errors import RayloomError
-from rayloom.files import replacing
 from rayloom.geometry.cameras import Camera
 
 MAX_BYTES = 256 * 2**20
@@ -23,7 +22,7 @@ MAX_SIDE = 65_535
 
 _MAX_MAGNITUDE = 1e30  # leaves room for products, and for float32
 _MAX_STRETCH = 1.02  # passes rotations printed with two decimals
-_FLIP_Y_AND_Z = np.array([1.0, -1.0, -1.0, 1.0])  # of a pose's columns: OpenGL's axes to OpenCV's, and back
+FLIP_Y_AND_Z = np.array([1.0, -1.0, -1.0, 1.0])  # of a pose's columns: OpenGL's axes to OpenCV's, and back
 _DISTORTION_KEYS = ("k1", "k2", "k3", "p1", "p2")
 _DISTORTION_LIST = ("k1", "k2", "k3", "k4", "p1", "p2")
 _PERSPECTIVE_MODELS = ("OPENCV", "FULL_OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", "SIMPLE_RADIAL", "PERSPECTIVE")
@@ -148,7 +147,7 @@ class Entry:
         pose[:3, :3], pose[:3, 3] = left @ right, matrix[:3, 3]
         if np.linalg.det(pose) < 0:
             raise self.error("the pose is mirrored; export right-handed axes: x right, y up, z backwards")
-        return pose * _FLIP_Y_AND_Z
+        return pose * FLIP_Y_AND_Z
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -181,20 +180,3 @@ def _read_json(path: Path) -> Any:
     except (ValueError, RecursionError) as error:
         remedy = "check that it is complete, with no comments or trailing commas"
         raise RayloomError(f"{path}: is not valid JSON ({error}); {remedy}") from error
-
-
-def write_transforms(path: Path, cameras: Sequence[Camera], names: Sequence[str]) -> None:
-    """Writes nerfstudio's form of the file. `names` are the images' paths from the file's folder."""
-    lenses = [
-        {"w": int(camera.width), "h": int(camera.height), "fl_x": camera.fx, "fl_y": camera.fy}
-        | {"cx": camera.cx, "cy": camera.cy, **dict(zip(_DISTORTION_KEYS, camera.distortion, strict=True))}
-        for camera in cameras
-    ]
-    shared = lenses[0] if lenses and all(lens == lenses[0] for lens in lenses) else {}
-    frames = [
-        {"file_path": name, **({} if shared else lens), "transform_matrix": (camera.pose * _FLIP_Y_AND_Z).tolist()}
-        for camera, name, lens in zip(cameras, names, lenses, strict=True)
-    ]
-    text = json.dumps({"camera_model": "OPENCV", **shared, "frames": frames}, indent=1, default=float)
-    with replacing(path) as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
