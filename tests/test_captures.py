@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from rayloom.captures import transforms_file
+from rayloom.captures import checks
 from rayloom.captures.load import load_cameras, load_capture
 from rayloom.captures.transforms import write_transforms
 from rayloom.errors import RayloomError
@@ -191,25 +191,28 @@ def test_the_stated_size_decides_whether_orientation_tags_apply(tmp_path, descri
         ({"transform_matrix": None}, "no 4x4"),
         ({"file_path": 3}, "file_path"),
         ({"file_path": "gone.png"}, "none of its training images"),
-        ({"file_path": "linear"}, "linear.exr: EXR"),
-        ({"file_path": "masked.png"}, "dynamic_mask_masked.png: mask"),
+        ({"file_path": "traced.png"}, "rays_traced.dat: files with a ray"),
         ({"h": 30}, "a.png: is 40x20, another aspect ratio"),
         ({"w": 10**6}, "limits"),
         ({"fl_x": -1}, "positive focal length"),
         ({"fl_x": "50,5"}, "plain numbers"),
         ({"camera_angle_x": 60}, "radians"),
-        ({"camera_model": "OPENCV_FISHEYE"}, "OPENCV_FISHEYE"),
-        ({"camera_model": "EQUIRECTANGULAR"}, "EQUIRECTANGULAR"),
-        ({"is_fisheye": True}, "is_fisheye"),
-        ({"k4": 0.1}, "k4"),
-        ({"mask_path": "m.png"}, "masks"),
+        ({"camera_model": "VR180_L"}, "VR180_L"),
+        ({"camera_model": "FOV"}, "omega"),
+        ({"camera_model": "EQUIRECTANGULAR", "fl_x": 10}, "more than a sphere"),
+        ({"is_fisheye": "false"}, "true or false"),
+        ({"orthographic": True}, "orthographic"),
+        ({"ftheta_p1": 0.001}, "f-theta"),
+        ({"from_mitsuba": True}, "Mitsuba"),
+        ({"mask_path": 1}, "mask_path"),
+        ({"fisheye_crop_radius": 0.5}, "in pixels"),
         ({"rolling_shutter": [0, 0, 1]}, "rolling shutter"),
         ({"train_filenames": "a.png"}, "list of names"),
         ({"test_filenames": ["a.png"]}, "no frame to train on"),
     ],
 )
 def test_a_bad_frame_is_one_line_with_the_cause(tmp_path, keys, cause):
-    save(tmp_path, "a.png", "linear.exr", "masked.png", "dynamic_mask_masked.png")
+    save(tmp_path, "a.png", "traced.png", "rays_traced.dat")
     with pytest.raises(RayloomError, match=cause) as raised:
         load_capture(write(tmp_path, [frame(**keys)], **LENS))
     assert str(raised.value).startswith(str(tmp_path)) and "\n" not in str(raised.value)
@@ -228,20 +231,19 @@ def test_a_bad_frame_is_one_line_with_the_cause(tmp_path, keys, cause):
         (json.dumps({"frames": [frame()]}).encode(), "no focal length"),
         (json.dumps({"fl_x": 90, "cx": 80, "frames": [frame()]}).encode(), "outside the image"),
         (json.dumps({**LENS, "frames": [frame(), frame(x=1)]}).encode(), "different frames use"),
-        (json.dumps({**LENS, "frames": [frame(time=0), frame(time=1)]}).encode(), "moving scenes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, content, cause):
-    monkeypatch.setattr(transforms_file, "MAX_BYTES", 5000)
-    monkeypatch.setattr(transforms_file, "MAX_FRAMES", 2)
+    monkeypatch.setattr(checks, "MAX_CAMERA_BYTES", 5000)
+    monkeypatch.setattr(checks, "MAX_FRAMES", 2)
     save(tmp_path, "a.png")
     (tmp_path / "transforms.json").write_bytes(content)
     with pytest.raises(RayloomError, match=f"transforms.json: .*{cause}"):
         load_capture(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("gone", "not exist"), ("a.png", "neither"), (".", "has no transforms")])
+@pytest.mark.parametrize(("name", "cause"), [("gone", "not exist"), ("a.png", "neither"), (".", "rayloom poses")])
 def test_a_path_that_is_no_capture(tmp_path, name, cause):
     save(tmp_path, "a.png")
     with pytest.raises(RayloomError, match=cause):

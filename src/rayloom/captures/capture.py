@@ -1,15 +1,22 @@
 """Images with cameras, whatever format they came from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rayloom.captures.images import read_image
+from rayloom.captures import checks
+from rayloom.captures.images import Header, Size, read_header, read_image
+from rayloom.captures.layers import DepthMap, Mask, Matte, along_rays, inside_circle, reduced_image
+from rayloom.captures.resampling import SourceLens
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
+
+Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,9 @@ class View:
         orientation: the EXIF orientation that turns the stored pixels into the camera's; 1 leaves them as they are.
         time: of a moving scene, from 0 to 1.
         depth_range: the nearest and the farthest depth of what it shows, where the capture states them.
+        matte, transparent: the image's alpha in a file of its own, and the colours that stand for alpha 0.
+        image_circle: the radius of the usable picture around its centre, in image widths.
+        source_lens: the lens that took the image, if `camera` only comes near it; what is read is resampled.
     """
 
     name: str
@@ -30,27 +40,76 @@ class View:
     orientation: int = 1
     time: float | None = None
     depth_range: tuple[float, float] | None = None
+    masks: tuple[Mask, ...] = ()
+    depth: DepthMap | None = None
+    matte: Matte | None = None
+    transparent: tuple[Colour, ...] = ()
+    image_circle: float | None = None
+    source_lens: SourceLens | None = None
 
     @property
     def has_mask(self) -> bool:
-        return False
+        return bool(self.masks or self.image_circle or self.source_lens)
 
     @property
     def has_depth(self) -> bool:
-        return False
+        return self.depth is not None
 
     def read_mask(self) -> NDArray[np.bool_] | None:
         """(height, width), false where a pixel is to be ignored."""
-        return None
+        if not self.has_mask:
+            return None
+        kept = inside_circle(self.image_circle, self._size) if self.image_circle else np.ones(self._size[::-1], bool)
+        for mask in self.masks:
+            kept &= mask.read(self._size)
+        return self.source_lens.resample_mask(kept, self.camera) if self.source_lens else kept
 
     def read_depth(self) -> NDArray[np.float32] | None:
         """(height, width) in the capture's units, NaN where unknown. As rendered depth is, it is along the optical
         axis of a perspective lens, and along the ray for other lenses."""
-        return None
+        if self.depth is None:
+            return None
+        depth = self.depth.read(self._size)
+        if self.source_lens:
+            depth = self.source_lens.resample_depth(depth, self.camera)
+        return along_rays(depth, self.camera) if self.depth.axial and self.camera.lens == "fisheye" else depth
 
     def read(self) -> NDArray[np.uint8]:
         """(height, width, 4) sRGB with straight alpha, at the camera's size. Safe to call from several threads."""
-        return read_image(self.image, (self.camera.width, self.camera.height), self.orientation)
+        if self.matte or self.transparent:
+            rgba = reduced_image(self._read_cut_out(), self._size)
+        else:
+            rgba = read_image(self.image, self._size, self.orientation)
+        return self.source_lens.resample_image(rgba, self.camera) if self.source_lens else rgba
+
+    @property
+    def _size(self) -> Size:
+        return self.camera.width, self.camera.height
+
+    def _read_cut_out(self) -> NDArray[np.uint8]:
+        """At full size, since reducing first would mix the backdrop into the edges."""
+        size = Header(read_header(self.image).size, self.orientation).upright_size
+        rgba = read_image(self.image, size, self.orientation)
+        if self.matte:
+            rgba[..., 3] = self.matte.read(size)
+        for colour in self.transparent:
+            rgba[(rgba[..., :3] == colour).all(-1), 3] = 0
+        return rgba
+
+
+@dataclass(frozen=True)
+class PointSource:
+    """A file of points, which is read once, when they are first wanted. `check` finds faults without reading it all."""
+
+    path: Path
+    read: Callable[[Path], NDArray[np.float64]]
+    check: Callable[[Path], None] | None = None
+
+    @cached_property
+    def points(self) -> NDArray[np.float64]:
+        points = self.read(self.path)
+        points.flags.writeable = False
+        return points
 
 
 @dataclass(frozen=True)
@@ -61,10 +120,32 @@ class Capture:
     format: str
     views: tuple[View, ...]
     notes: tuple[str, ...] = ()
+    point_source: PointSource | None = None
 
     def points(self) -> NDArray[np.float64]:
-        """(points, 3) on the scene's surfaces, from structure from motion or a scanner; none, if it has none."""
-        return np.empty((0, 3))
+        """(points, 3) on the scene's surfaces, from structure from motion or a scanner; none, if it has none.
+
+        A scene trains without them, so a damaged file gives none too, and adds to `notes`.
+        """
+        try:
+            return self.point_source.points if self.point_source else np.empty((0, 3))
+        except RayloomError as error:
+            object.__setattr__(self, "notes", self._without_points(error).notes)
+            object.__setattr__(self, "point_source", None)
+            return np.empty((0, 3))
+
+    def with_points(self, source: PointSource) -> Self:
+        """The capture with these points; or with a note, if a glance shows that they cannot be read."""
+        try:
+            with checks.reading(source.path, checks.MAX_DATA_BYTES):
+                if source.check:
+                    source.check(source.path)
+        except RayloomError as error:
+            return self._without_points(error)
+        return replace(self, point_source=source)
+
+    def _without_points(self, error: RayloomError) -> Self:
+        return replace(self, notes=(*self.notes, f"the points are not used: {error}"), point_source=None)
 
     @property
     def cameras(self) -> list[Camera]:

@@ -39,7 +39,7 @@ def reading(path: Path, max_bytes: int) -> Iterator[None]:
 
 def check_count(path: Path, frames: int) -> None:
     if frames > MAX_FRAMES:
-        raise RayloomError(f"{path}: has {frames:,} frames; keep at most {MAX_FRAMES:,}")
+        raise RayloomError(f"{path}: has too many frames; keep at most {MAX_FRAMES:,}")
 
 
 def numbers(value: Any, what: str, where: str) -> NDArray[np.float64]:

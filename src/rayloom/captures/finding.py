@@ -1,13 +1,15 @@
 """Finding the images that a camera file lists, although it may have been written on another computer."""
 
+import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
 from rayloom.captures.images import SUFFIXES, UNSUPPORTED_SUFFIXES
 from rayloom.errors import RayloomError
 
-_REDUCED_FOLDERS = ("images_2", "images_4", "images_8")
+_IMAGE_FOLDER = re.compile(r"images(?:_(\d+))?", re.IGNORECASE)
+_IMAGE_SUFFIXES = ("", *SUFFIXES, *UNSUPPORTED_SUFFIXES)
 
 
 def comparable(listed: str) -> str:
@@ -30,6 +32,12 @@ def list_images(folder: Path) -> list[Path]:
     return [image for image in images if not (image.stem.startswith("dynamic_mask_") or image.stem.endswith(".alpha"))]
 
 
+def image_folders(folder: Path) -> list[str]:
+    """Which of `images`, `images_2`, `images_4`, ... a folder has, the least reduced first."""
+    matches = filter(None, (_IMAGE_FOLDER.fullmatch(entry.name) for entry in _entries(folder)))
+    return [match[0] for match in sorted(matches, key=lambda match: int(match[1] or 0))]
+
+
 def _entries(folder: Path) -> list[Path]:
     try:
         names = sorted(entry.name for entry in folder.iterdir())
@@ -41,43 +49,59 @@ def _entries(folder: Path) -> list[Path]:
 
 
 class ImageFinder:
-    """Looks paths up from a capture's folder, as forgivingly about case and accents as Windows and macOS do."""
+    """Looks paths up from a capture's folder, as forgivingly about case and accents as Windows and macOS do.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+    Args:
+        roots: the folders, from the capture's, that a listed image's path may begin in.
+        home: the one to recommend for images that are missing.
+    """
+
+    def __init__(self, folder: Path, roots: Sequence[str] = (".",), home: str = ".") -> None:
+        self.folder, self.home = folder.absolute(), folder / home
+        self._roots = [Path(root).parts for root in roots]
+        self._reductions = [name[len("images") :] for name in image_folders(folder) if "_" in name]
         self._listings: dict[Path, dict[str, list[str]]] = {}
 
     def find(self, listed: str) -> Path | None:
         """The image that `listed` means, with or without its extension; None if it is missing."""
-        for *folders, name in self._places(listed):
-            folder: Path | None = self._folder
-            for part in folders:
-                folder = folder and self._entry(folder, part)
-            for suffix in ("", *SUFFIXES, *UNSUPPORTED_SUFFIXES):
-                image = folder and self._entry(folder, name + suffix)
-                if image and image.is_file():
-                    return image
-        return None
+        return self._first(listed, self._roots, _IMAGE_SUFFIXES)
+
+    def find_file(self, listed: str) -> Path | None:
+        """A mask, a depth map or a file of points, whose path begins in the capture's folder."""
+        return self._first(listed, [()], ("", ".png"))
 
     def name(self, image: Path) -> str:
         """A name for a found image that says nothing of where the capture is kept."""
-        inside = image.is_relative_to(self._folder)
-        return comparable(str(image.relative_to(self._folder if inside else image.parent.parent)))
+        inside = image.is_relative_to(self.folder)
+        return comparable(str(image.relative_to(self.folder if inside else image.parent.parent)))
 
     def beside(self, image: Path, name: str) -> Path | None:
         return self._entry(image.parent, name)
 
-    def _places(self, listed: str) -> Iterator[tuple[str, ...]]:
+    def _first(self, listed: str, roots: Sequence[tuple[str, ...]], suffixes: Sequence[str]) -> Path | None:
+        for *folders, name in self._places(listed, roots):
+            folder: Path | None = self.folder
+            for part in folders:
+                folder = folder and self._entry(folder, part)
+            for suffix in suffixes:
+                file = folder and self._entry(folder, name + suffix)
+                if file and file.is_file():
+                    return file
+        return None
+
+    def _places(self, listed: str, roots: Sequence[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
         """The paths to try, the most literal first."""
         path = PureWindowsPath(listed)  # understands both kinds of slash, and drive letters
         if not path.name:
             return
-        yield Path(path.as_posix()).parts
+        tails = [path.parts]
         if path.anchor:
-            yield from (path.parts[start:] for start in range(1, len(path.parts)))
-            yield ("images", path.name)
-        if path.parts[0] == "images":
-            yield from ((reduced, *path.parts[1:]) for reduced in _REDUCED_FOLDERS)
+            yield Path(path.as_posix()).parts
+            tails = [path.parts[start:] for start in range(1, len(path.parts))] + [("images", path.name)]
+        yield from ((*root, *tail) for tail in tails for root in roots)
+        for first, *rest in tails:
+            if rest:  # nerfstudio reduces `masks` and `depths` as it does `images`
+                yield from ((first + reduction, *rest) for reduction in self._reductions)
 
     def _entry(self, folder: Path, name: str) -> Path | None:
         try:

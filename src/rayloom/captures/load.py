@@ -5,60 +5,106 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from rayloom.captures import transforms
-from rayloom.captures.capture import Capture, View
+from rayloom.captures import colmap, llff, metashape, nsvf, transforms
+from rayloom.captures.capture import Capture
+from rayloom.captures.finding import image_folders, list_images
+from rayloom.captures.frames import Listing, NoImagesError, cameras_of, views_of
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".3gp", ".wmv")
+
+_Reader = Callable[[Path], Listing]
+
 
 class NoPosesError(RayloomError):
-    """The path holds photographs or a video, but no cameras."""
+    """There are pictures, but no cameras. `pictures` is the video, or the folder that the photographs are in."""
+
+    def __init__(self, pictures: Path) -> None:
+        super().__init__(pictures)
+        self.pictures = pictures
+
+    def __str__(self) -> str:
+        return f"{self.pictures}: has no camera poses; recover them with `rayloom poses`"
 
 
-class Format(NamedTuple):
-    """A kind of capture. Both readers take the path of `marker`, the entry by which a folder is recognised."""
+class _Format(NamedTuple):
+    """`find` takes a folder, and gives the entry that `read` takes."""
 
-    name: str
-    marker: str
-    read_views: Callable[[Path], tuple[list[View], list[str]]]
-    read_cameras: Callable[[Path], list[Camera]]
+    find: Callable[[Path], Path | None]
+    read: _Reader
 
 
-_TRANSFORMS = Format("transforms", "transforms.json", transforms.read_transforms, transforms.read_cameras)
+def _entry(name: str) -> Callable[[Path], Path | None]:
+    return lambda folder: folder / name if (folder / name).exists() else None
 
-FORMATS = (  # the first that a folder has is used
-    Format("blender", "transforms_train.json", transforms.read_blender, transforms.read_blender_cameras),
-    _TRANSFORMS,
+
+_FORMATS = (  # converted files come before the ones that they were made from, and LLFF's, which loses most, last
+    _Format(_entry("transforms_train.json"), transforms.read_blender),
+    _Format(_entry("transforms.json"), transforms.read_transforms),
+    _Format(nsvf.find_poses, nsvf.read_nsvf),
+    _Format(colmap.find_models, colmap.read_colmap),
+    _Format(metashape.find_export, metashape.read_metashape),
+    _Format(_entry("poses_bounds.npy"), llff.read_llff),
 )
+_READERS: dict[str, _Reader] = {
+    ".json": transforms.read_transforms,
+    ".npy": llff.read_llff,
+    ".xml": metashape.read_metashape,
+}
 
 
 def load_capture(path: str | PathLike[str]) -> Capture:
-    """Reads a capture's folder, or one JSON file of it. Pixels stay on disk until `View.read`."""
-    (kind, marker), *others = _recognise(Path(path))
-    views, notes = kind.read_views(marker)
-    notes += [f"{other.name} was not read, because {marker.name} comes first" for _, other in others]
-    return Capture(Path(path), kind.name, tuple(views), tuple(notes))
+    """Reads a capture's folder, or one camera file of it. Pixels stay on disk until `View.read`."""
+    choices = _recognise(Path(path))
+    failures = []
+    for place, (read, entry) in enumerate(choices):
+        listing = read(entry)
+        try:
+            views, notes = views_of(listing)
+        except NoImagesError as error:  # LLFF's reduced images, say, no longer have the names in COLMAP's model
+            failures.append(error)
+            continue
+        notes += [f"{other.name} was not used, because its images are missing" for _, other in choices[:place]]
+        notes += [f"{other.name} was not read, because {entry.name} comes first" for _, other in choices[place + 1 :]]
+        capture = Capture(Path(path), listing.format, tuple(views), tuple(notes))
+        return capture.with_points(listing.points) if listing.points else capture
+    raise failures[0]
 
 
 def load_cameras(path: str | PathLike[str]) -> list[Camera]:
-    """The cameras of a folder or a JSON file, in the file's order. Images are needed only for a size that it omits."""
-    kind, marker = _recognise(Path(path))[0]
-    return kind.read_cameras(marker)
+    """The cameras of a folder or a file, in the file's order. Images are needed only for a size that it omits."""
+    read, entry = _recognise(Path(path))[0]
+    return cameras_of(read(entry))
 
 
-def _recognise(path: Path) -> list[tuple[Format, Path]]:
-    """The formats that `path` can be read as, each with the file to read; there is at least one."""
+def _recognise(path: Path) -> list[tuple[_Reader, Path]]:
+    """The readers that `path` suits, each with the entry to read; there is at least one."""
     try:
         if not path.exists():
-            raise RayloomError(f"{path}: does not exist; give a capture's folder or its JSON file")
+            raise RayloomError(f"{path}: does not exist; give a capture's folder or its camera file")
         if not path.is_dir():
-            if path.suffix.lower() != ".json" or not path.is_file():
-                raise RayloomError(f"{path}: is neither a folder nor a JSON file; give a capture's folder")
-            return [(_TRANSFORMS, path)]
-        found = [(kind, path / kind.marker) for kind in FORMATS if (path / kind.marker).exists()]
+            return [_recognise_file(path)]
+        if found := [(kind.read, entry) for kind in _FORMATS if (entry := kind.find(path))]:
+            return found
+        for folder in [*image_folders(path), "."]:
+            if list_images(path / folder):
+                raise NoPosesError(path / folder)
     except OSError as error:
         raise RayloomError(f"{path}: cannot be read ({error.strerror}); check the path") from error
-    if not found:
-        markers = " or ".join(kind.marker for kind in FORMATS)
-        raise RayloomError(f"{path}: has no {markers}; give the folder that holds one, or name the JSON file itself")
-    return found
+    raise RayloomError(
+        f"{path}: has neither cameras nor photographs; give a folder with photographs, transforms.json, a COLMAP "
+        "model, poses_bounds.npy, intrinsics.txt or Metashape's XML, or name a camera file or a video"
+    )
+
+
+def _recognise_file(path: Path) -> tuple[_Reader, Path]:
+    if path.suffix.lower() in _READERS:
+        return _READERS[path.suffix.lower()], path
+    if path.name in colmap.FILES:
+        return colmap.read_colmap, path
+    if path.name == "intrinsics.txt" and (poses := nsvf.find_poses(path.parent)):
+        return nsvf.read_nsvf, poses
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        raise NoPosesError(path)
+    raise RayloomError(f"{path}: is neither a folder, a camera file nor a video; give a capture's folder")

@@ -39,7 +39,7 @@ def read_ply(path: Path) -> NDArray[np.float64]:
                 table = np.loadtxt(lines, doubles, comments=None, ndmin=1) if lines else np.empty(0, doubles)
             except ValueError as error:
                 raise RayloomError(
-                    f"{path}: has a vertex that is not {len(record)} numbers; export it again"
+                    f"{path}: has a vertex that is not {len(record.descr)} numbers; export it again"
                 ) from error
         else:
             table = np.fromfile(file, record, vertices)
@@ -70,7 +70,7 @@ def _read_header(file: BinaryIO, path: Path) -> _Header:
         raise unreadable from error
     if (magic, element) != ("ply", "vertex") or header.vertices < 0 or not {*"xyz"} <= {*(record.names or ())}:
         raise unreadable
-    if header.vertices * (len(record) if header.is_text else record.itemsize) > path.stat().st_size - file.tell():
+    if header.vertices * (len(record.descr) if header.is_text else record.itemsize) > path.stat().st_size - file.tell():
         raise RayloomError(f"{path}: is truncated; copy it again")
     return header
 
