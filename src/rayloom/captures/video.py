@@ -122,10 +122,15 @@ def open_video(path: Path) -> Video:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     """Opens a video, and reports what goes wrong with it inside the block too."""
-    problem = "is not a video, or is truncated; give a whole MP4, MOV, MKV, WebM or AVI file, or a folder of photographs"
+    problem = (
+        "is not a video, or is truncated; give a whole MP4, MOV, MKV, WebM or AVI file, or a folder of photographs"
+    )
     try:
         # An open file, because FFmpeg reads a protocol into a name such as "take:1.mp4".
-        with path.open("rb") as file, av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore") as container:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore") as container,
+        ):
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                 raise RayloomError(f"{path}: has no pictures that can be decoded; export it as an H.264 or HEVC video")

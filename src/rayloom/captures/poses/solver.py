@@ -79,7 +79,9 @@ def solve(job: Job, progress: Progress) -> Solution:
     if reachable < _needed(shots):
         raise _unmatched(job, reachable)
     cameras, pixels = matching.read_features(database)
-    centred = [(xy - (c.width / 2, c.height / 2)) / max(c.width, c.height) for c, xy in zip(cameras, pixels, strict=True)]
+    centred = [
+        (xy - (c.width / 2, c.height / 2)) / max(c.width, c.height) for c, xy in zip(cameras, pixels, strict=True)
+    ]
     if checks.stands_still({pair: geometry.inlier_matches for pair, geometry in matched.items()}, centred):
         raise _no_depth(job)
 
@@ -100,7 +102,8 @@ def solve(job: Job, progress: Progress) -> Solution:
     return Solution(
         cameras={index: model[index].camera.resized(*shots[index].size) for index in sorted(model)},
         points=np.array([point.xyz for point in piece.points3D.values()]),
-        error=piece.compute_mean_reprojection_error() * float(np.mean([shots[i].size[0] / model[i].camera.width for i in model])),
+        error=piece.compute_mean_reprojection_error()
+        * float(np.mean([shots[i].size[0] / model[i].camera.width for i in model])),
         attempts=search.attempts,
         mended=search.tears,
         leaps=checks.leaps(model),

@@ -59,7 +59,9 @@ def solve_apart(job: Job, progress: Progress) -> Solution:
     with (
         order.open("rb") as given,
         log.open("wb") as noise,
-        subprocess.Popen(_COMMAND, stdin=given, stdout=subprocess.PIPE, stderr=noise, env=os.environ | environment) as child,
+        subprocess.Popen(
+            _COMMAND, stdin=given, stdout=subprocess.PIPE, stderr=noise, env=os.environ | environment
+        ) as child,
     ):
         assert child.stdout
         try:
