@@ -1,7 +1,7 @@
 """Cameras in the user's own coordinates."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from rayloom.errors import RayloomError
 
 Lens = Literal["perspective", "fisheye", "equirectangular"]
+LENSES: tuple[Lens, ...] = get_args(Lens)  # model files and kernels know a lens by its place here
+Distortion = tuple[float, float, float, float, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Camera:
     fy: float
     cx: float
     cy: float
-    distortion: tuple[float, float, float, float, float] = (0.0, 0.0, 0.0, 0.0, 0.0)
+    distortion: Distortion = (0.0, 0.0, 0.0, 0.0, 0.0)
     lens: Lens = "perspective"
 
     @classmethod
@@ -51,6 +53,17 @@ class Camera:
     @property
     def forward(self) -> NDArray[np.float64]:
         return self.pose[:3, 2]
+
+    @property
+    def depth_axis(self) -> NDArray[np.float64] | None:
+        """What depth is measured along. None means each pixel's own ray, for lenses that can see behind them."""
+        return self.forward if self.lens == "perspective" else None
+
+    def panoramic(self) -> Self:
+        """An equirectangular camera in the same pose and of the same size, which sees the whole sphere."""
+        width, height = self.width, self.height
+        focal = width / (2 * np.pi), height / np.pi
+        return type(self)(self.pose, width, height, *focal, width / 2, height / 2, lens="equirectangular")
 
     def resized(self, width: int, height: int) -> Self:
         """The same view at another size."""

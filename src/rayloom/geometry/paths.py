@@ -22,7 +22,8 @@ def focus(cameras: Sequence[Camera]) -> Array:
     """The point nearest to all optical axes: the x that minimises the sum of |(I - f f^T)(x - p)|^2.
 
     Where the axes meet at no point that most cameras see, it is a point ahead of the cameras at a distance in
-    proportion to their spread, or one unit ahead if they all stand in one place.
+    proportion to their spread, or one unit ahead if they all stand in one place. Wide lenses that look all around
+    have no ahead, and their focus is amid them.
     """
     poses = _poses(cameras)
     origin, forwards = poses[0, :3, 3], poses[:, :3, 2]
@@ -40,6 +41,8 @@ def focus(cameras: Sequence[Camera]) -> Array:
         depths = np.einsum("ni,ni->n", offsets, forwards)
         if np.mean(depths > _MIN_COSINE_TO_FOCUS * np.linalg.norm(offsets, axis=1) + 1e-6 * spread) > 0.7:
             return origin + point
+    if _see_all_around(cameras):
+        return origin + centre
     return origin + centre + 3 * spread * heading
 
 
@@ -71,10 +74,26 @@ def orbit(cameras: Sequence[Camera], frames: int) -> list[Camera]:
     azimuth, elevation = _loop(np.arctan2(y, x), np.arctan2(z, np.hypot(x, y)), frames)
     directions = np.stack([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)])
     eyes = target + np.median(np.linalg.norm(offsets, axis=1)) * directions.T @ basis
+    width, height, focal = typical_pinhole(cameras)
+    return [Camera.looking_at(eye, target, up=up, width=width, height=height, focal=focal) for eye in eyes]
 
-    width, height = Counter((camera.width, camera.height) for camera in cameras).most_common(1)[0][0]
-    focal = np.median([(each.fx + each.fy) / 2 for each in cameras if (each.width, each.height) == (width, height)])
-    return [Camera.looking_at(eye, target, up=up, width=width, height=height, focal=float(focal)) for eye in eyes]
+
+def typical_pinhole(cameras: Sequence[Camera]) -> tuple[int, int, float]:
+    """Width, height and focal length of the commonest kind of camera. A wide lens is cut to a quarter turn."""
+    kinds = [(camera.width, camera.height, camera.lens) for camera in cameras]
+    width, height, lens = commonest = Counter(kinds).most_common(1)[0][0]
+    focal = float(np.median([(c.fx + c.fy) / 2 for c, kind in zip(cameras, kinds, strict=True) if kind == commonest]))
+    if lens == "equirectangular":  # as sharp in its middle as the panorama is
+        quarter = max(1, min(round(focal / 2), width // 4))
+        width, height = 4 * quarter, 3 * quarter
+    return width, height, focal if lens == "perspective" else max(focal, width / 2, height / 2)
+
+
+def _see_all_around(cameras: Sequence[Camera]) -> bool:
+    """Whether most are panoramas, or fisheyes with no common direction."""
+    lens = Counter(camera.lens for camera in cameras).most_common(1)[0][0]
+    agreement = np.linalg.norm(np.mean([camera.forward for camera in cameras], axis=0))
+    return lens == "equirectangular" or (lens == "fisheye" and bool(agreement < 0.5))
 
 
 def _loop(azimuths: Array, elevations: Array, frames: int) -> tuple[Array, Array]:

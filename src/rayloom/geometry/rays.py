@@ -7,12 +7,23 @@ import numpy as np
 import torch
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, Vector, dot, function, normalised, to_float, to_int, vector
-from rayloom.geometry.cameras import Camera
+from rayloom.compute.language import Buffer, Vector, dot, function, maximum, sqrt, to_float, to_int, vector
+from rayloom.geometry.cameras import LENSES, Camera
+from rayloom.geometry.lenses import (
+    coefficients,
+    distorted,
+    equirectangular_point,
+    equirectangular_ray,
+    fisheye_point,
+    fisheye_ray,
+    perspective_point,
+    perspective_ray,
+    rim,
+)
 from rayloom.geometry.space import Space
 
-_UNDISTORT_STEPS = 12
-_UNDISTORTED = 1e-13  # squared residual: far below a pixel of any real sensor
+_FISHEYE, _EQUIRECTANGULAR = float(LENSES.index("fisheye")), float(LENSES.index("equirectangular"))
+_TINY = 1e-30
 
 
 class Rays(NamedTuple):
@@ -20,7 +31,8 @@ class Rays(NamedTuple):
 
     Attributes:
         origin, direction: (rays, 3); directions have unit length.
-        footprint: (rays,) the width of the ray's pixel at unit distance.
+        footprint: (rays,) the width of the ray's pixel at unit distance: the root of its solid angle. It is zero for
+            a pixel beyond a fisheye's rim, whose ray is finite but means nothing.
         condition: (rays,) what else the ray depends on; in training, the index of its photograph.
     """
 
@@ -40,12 +52,15 @@ class CameraTable(NamedTuple):
     size: Buffer
     focal: Buffer
     principal: Buffer
-    tangential: Buffer
     radial: Buffer
+    tangential: Buffer
+    lens: Buffer  # its place in LENSES
+    rim: Buffer
     right: Buffer
     down: Buffer
     forward: Buffer
     position: Buffer
+    wide: bool  # whether any lens is not perspective; otherwise the other lenses' code is left out of kernels
 
     @classmethod
     def of(cls, cameras: Sequence[Camera], space: Space, device: torch.device) -> "CameraTable":
@@ -54,8 +69,9 @@ class CameraTable(NamedTuple):
                 (camera.width, camera.height),
                 (camera.fx, camera.fy),
                 (camera.cx, camera.cy),
-                camera.distortion[3:],
-                camera.distortion[:3],
+                *coefficients(camera.distortion, camera.lens),
+                LENSES.index(camera.lens),
+                rim(camera.distortion, camera.lens),
                 *camera.pose[:3, :3].T,
                 space.normalise(camera.position),
             )
@@ -63,40 +79,52 @@ class CameraTable(NamedTuple):
         ]
         columns = [np.array(column, np.float32).ravel() for column in zip(*rows, strict=True)]
         together = torch.from_numpy(np.concatenate(columns)).to(device)  # one transfer
-        return cls(*(part.view(len(cameras), -1) for part in together.split([len(column) for column in columns])))
+        parts = [part.view(len(cameras), -1) for part in together.split([len(column) for column in columns])]
+        return cls._make([*parts, any(camera.lens != "perspective" for camera in cameras)])
 
 
 @function
 def distort(cameras: CameraTable, view: int, point: Vector) -> Vector:
-    """OpenCV's radial and tangential distortion, on the plane z = 1."""
-    k, p, r2 = cameras.radial[view], cameras.tangential[view], dot(point, point)
-    swapped = vector(p.y, p.x)
-    return point * (1.0 + r2 * (k.x + r2 * (k.y + r2 * k.z)) + 2.0 * dot(swapped, point)) + swapped * r2
-
-
-@function
-def undistort(cameras: CameraTable, view: int, seen: Vector) -> Vector:
-    """Newton's method, with the slope of the radial part alone."""
-    point, k = seen, cameras.radial[view]
-    for _ in range(_UNDISTORT_STEPS):
-        residual, r2 = seen - distort(cameras, view, point), dot(point, point)
-        if dot(residual, residual) < _UNDISTORTED:
-            break
-        point += residual / max(1.0 + r2 * (3.0 * k.x + r2 * (5.0 * k.y + r2 * 7.0 * k.z)), 0.1)
-    return point
+    """A perspective lens's distortion, on the plane z = 1."""
+    return distorted(cameras.radial[view], cameras.tangential[view], point)
 
 
 @function
 def aim(rays: Rays, ray: int, cameras: CameraTable, view: int, pixel: Vector) -> None:
     """Sends a ray through the centre of the integer `pixel` (column, row)."""
     focal = cameras.focal[view]
-    point = undistort(cameras, view, (pixel + 0.5 - cameras.principal[view]) / focal)
+    seen = (pixel + 0.5 - cameras.principal[view]) / focal
+    if cameras.wide and cameras.lens[view].x == _FISHEYE:
+        way, solid_angle = fisheye_ray(cameras.radial[view], cameras.rim[view], seen)
+    elif cameras.wide and cameras.lens[view].x == _EQUIRECTANGULAR:
+        way, solid_angle = equirectangular_ray(seen)
+    else:
+        way, solid_angle = perspective_ray(cameras.radial[view], cameras.tangential[view], seen)
     rays.origin[ray] = cameras.position[view]
-    rays.direction[ray] = normalised(
-        point.x * cameras.right[view] + point.y * cameras.down[view] + cameras.forward[view]
-    )
-    rays.footprint[ray] = 2.0 / (focal.x + focal.y)
+    rays.direction[ray] = way.x * cameras.right[view] + way.y * cameras.down[view] + way.z * cameras.forward[view]
+    rays.footprint[ray] = sqrt(solid_angle / (focal.x * focal.y))
     rays.condition[ray] = to_float(view)
+
+
+@function
+def project(cameras: CameraTable, view: int, offset: Vector) -> tuple[Vector, Vector, bool]:
+    """Where the camera shows what lies at `offset` from it, in the world's axes: the inverse of `aim`.
+
+    Returns:
+        The place (x, y) in pixels, whose centres are at +0.5. It may lie outside the picture.
+        How many pixels the place moves along x and along y at most, for each radian that the offset turns.
+        Whether the lens can show that direction. If not, the place is the finite one on its rim that is nearest.
+    """
+    way = vector(dot(offset, cameras.right[view]), dot(offset, cameras.down[view]), dot(offset, cameras.forward[view]))
+    way *= 1.0 / sqrt(maximum(dot(way, way), _TINY))
+    radial, edge, focal = cameras.radial[view], cameras.rim[view].x, cameras.focal[view]
+    if cameras.wide and cameras.lens[view].x == _FISHEYE:
+        point, stretch, visible = fisheye_point(radial, edge, way)
+    elif cameras.wide and cameras.lens[view].x == _EQUIRECTANGULAR:
+        point, stretch, visible = equirectangular_point(way)
+    else:
+        point, stretch, visible = perspective_point(radial, cameras.tangential[view], edge, way)
+    return point * focal + cameras.principal[view], stretch * focal, visible
 
 
 @kernel

@@ -1,6 +1,7 @@
 """A scene maps rays to pixels. Here those become pictures, in the user's coordinates and units."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, dot, vector
+from rayloom.compute.language import Buffer, dot, vector, zeros_like
 from rayloom.errors import DivergedError, RayloomError
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import LENSES, Camera
 from rayloom.geometry.rays import Rays, camera_rays
 from rayloom.geometry.space import Space
 from rayloom.scene import model_file
@@ -23,6 +24,8 @@ from rayloom.scene.protocols import Pixels
 
 MAX_PICTURE_PIXELS = 2**27
 WHITE = (1.0, 1.0, 1.0)
+
+_NOWHERE = math.nan
 
 Colour = tuple[float, float, float]
 
@@ -33,7 +36,8 @@ class Picture(NamedTuple):
     Attributes:
         rgb: (height, width, 3) sRGB from 0 to 1, over the background; with none, the colour that `opacity` covers.
         opacity: (height, width).
-        depth: (height, width) along the optical axis, in the capture's units; NaN where nothing is hit.
+        depth: (height, width) in the capture's units; NaN where nothing is hit. It is along the optical axis of a
+            perspective lens, and along the ray for other lenses.
         normal: (height, width, 3) unit vectors in the capture's axes, zero where nothing is hit; None unless asked for.
     """
 
@@ -56,14 +60,20 @@ class History:
 
 
 @kernel
-def develop(ray: int, rays: Rays, pixels: Pixels, axis: Colour, background: Colour | None, picture: Buffer) -> None:
-    colour, light = pixels.colour[ray], pixels.transmittance[ray]
+def develop(
+    ray: int, rays: Rays, pixels: Pixels, unit: float, axis: Colour | None, background: Colour | None, picture: Buffer
+) -> None:
+    colour, light, distance = pixels.colour[ray], pixels.transmittance[ray], pixels.distance[ray]
+    if rays.footprint[ray] == 0.0:  # beyond a fisheye's rim
+        colour, light, distance = zeros_like(colour), 1.0, _NOWHERE
     if background is None:
         picture.rgb[ray] = colour / max(1.0 - light, 1e-6)
     else:
         picture.rgb[ray] = colour + light * vector(*background)
     picture.opacity[ray] = 1.0 - light
-    picture.depth[ray] = pixels.distance[ray] * dot(rays.direction[ray], vector(*axis))
+    if axis is not None:
+        distance *= dot(rays.direction[ray], vector(*axis))
+    picture.depth[ray] = distance * unit
 
 
 class Scene(ABC):
@@ -90,17 +100,18 @@ class Scene(ABC):
         rays = camera_rays(camera, self.device, self.space)
         pixels = self.trace(rays)
         flat = Picture(*(torch.empty_like(column) for column in pixels))
-        axis = tuple((camera.forward * self.space.radius).tolist())
+        axis = None if camera.depth_axis is None else tuple(camera.depth_axis.tolist())
         develop(
             len(flat.rgb),
             rays,
             pixels,
+            float(self.space.radius),
             axis,
             None if background is None else (float(background[0]), float(background[1]), float(background[2])),
             flat,
         )
         if normals:
-            hit = pixels.distance.isfinite()
+            hit = flat.depth.isfinite()
             points = rays.origin[hit] + pixels.distance[hit, None] * rays.direction[hit]
             found = self.normals(points, rays.direction[hit])
             flat = flat._replace(normal=torch.zeros_like(flat.rgb).index_put_((hit,), found))
@@ -117,8 +128,7 @@ class Scene(ABC):
         if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point()):
             raise DivergedError("the scene holds values that are not finite, and is not saved; train at a lower rate")
         description = {name: value for name, value in vars(history).items() if name != "cameras"}
-        rows = [[*c.pose.flat, c.width, c.height, c.fx, c.fy, c.cx, c.cy, *c.distortion] for c in history.cameras]
-        cameras = torch.tensor(rows, dtype=torch.float64)
+        cameras = torch.tensor([_row(camera) for camera in history.cameras], dtype=torch.float64)
         return model_file.Contents(
             description | {"space": dataclasses.asdict(self.space)}, tensors | {"cameras": cameras}
         )
@@ -129,9 +139,20 @@ def stored_origin(contents: model_file.Contents) -> tuple[Space, History]:
     described = dict(contents.description)
     space = described.pop("space")
     described.pop("checkpoint", None)
-    cameras = []
-    for row in contents.tensors["cameras"].tolist():
-        width, height, fx, fy, cx, cy, k1, k2, k3, p1, p2 = row[16:]
-        pose = np.array(row[:16]).reshape(4, 4)
-        cameras.append(Camera(pose, int(width), int(height), fx, fy, cx, cy, (k1, k2, k3, p1, p2)))
+    cameras = [_camera(row) for row in contents.tensors["cameras"].tolist()]
     return Space(**space | {"centre": tuple(space["centre"])}), History(**described, cameras=cameras)
+
+
+def _row(camera: Camera) -> list[float]:
+    intrinsics = camera.width, camera.height, camera.fx, camera.fy, camera.cx, camera.cy
+    return [*camera.pose.flat, *intrinsics, *camera.distortion, LENSES.index(camera.lens)]
+
+
+def _camera(row: list[float]) -> Camera:
+    width, height, fx, fy, cx, cy, k1, k2, k3, p1, p2, lens = row[16:]
+    if lens not in range(len(LENSES)):
+        raise ValueError(f"a camera has the unknown lens {lens:g}")
+    if not np.isfinite(row).all() or min(width, height) < 1 or min(fx, fy) <= 0:
+        raise ValueError("a camera has an impossible pose, size or focal length")
+    pose = np.array(row[:16]).reshape(4, 4)
+    return Camera(pose, int(width), int(height), fx, fy, cx, cy, (k1, k2, k3, p1, p2), LENSES[int(lens)])

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -73,13 +73,18 @@ SCENES = {
 def photograph(name: str, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """(height, width, 4) sRGB with straight alpha, and (height, width) depth.
 
-    Depth is along the optical axis at pixel centres, and NaN where nothing is hit.
+    Depth is at pixel centres, as `Camera.depth_axis` says, and NaN where nothing is hit.
     """
     return trace(_scene(name).world, camera)
 
 
-def write_capture(name: str, folder: Path, *, size: int, views: int, test_views: int) -> Capture:
-    """Writes square PNGs with `transforms_train.json` and `transforms_test.json`, and loads them back."""
+def write_capture(
+    name: str, folder: Path, *, size: int, views: int, test_views: int, through: Callable[[Camera], Camera] = replace
+) -> Capture:
+    """Writes PNGs with `transforms_train.json` and `transforms_test.json`, and loads them back.
+
+    The cameras are square pinholes, unless `through` makes others of them, as `Camera.panoramic` does.
+    """
     scene = _scene(name)
     if size < 1 or views < 1 or test_views < 0:
         raise RayloomError(
@@ -90,7 +95,8 @@ def write_capture(name: str, folder: Path, *, size: int, views: int, test_views:
         (folder / "transforms_test.json").unlink(missing_ok=True)  # an earlier capture's would be loaded
     splits = {"train": scene.cameras(views, size), "test": scene.cameras(test_views, size, held_out=True)}
     with ThreadPoolExecutor() as writers:
-        for split, cameras in splits.items():
+        for split, pinholes in splits.items():
+            cameras = [through(camera) for camera in pinholes]
             names = [f"{split}/{index:05d}.png" for index in range(len(cameras))]
             pictures = (trace(scene.world, camera)[0] for camera in cameras)
             list(writers.map(_write_png, [folder / each for each in names], pictures))

@@ -25,6 +25,7 @@ from rayloom.compute.language import (
     vector,
 )
 from rayloom.geometry.cameras import Camera
+from rayloom.geometry.lenses import valid_pixels
 from rayloom.geometry.rays import camera_rays
 from rayloom.synthetic.lighting import Light, Lighting, Surface, environment, shade, to_srgb
 from rayloom.synthetic.materials import MaterialTable, albedo
@@ -71,7 +72,7 @@ class _Pixels(NamedTuple):
 def trace(world: World, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """(height, width, 4) sRGB with straight alpha, and (height, width) depth.
 
-    Depth is along the optical axis at pixel centres, and NaN where nothing is hit.
+    Depth is at pixel centres, as `Camera.depth_axis` says, and NaN where nothing is hit.
     """
     shifted = (camera, replace(camera, cx=camera.cx - 1), replace(camera, cy=camera.cy - 1))
     centre, right, below = (camera_rays(each, torch.device("cpu")) for each in shifted)
@@ -80,9 +81,14 @@ def trace(world: World, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np.f
     patches = _SINGLE_RAYS if count <= _SMALL_PICTURE else _QUADRANTS
     patch_width = len(patches.unique()) ** -0.5
     pixels = _Pixels(centre.origin, centre.direction, right.direction, below.direction, _LATTICE, patches, patch_width)
-    forward = torch.tensor(camera.forward[None], dtype=torch.float32)
-    trace_pixels(count, world, pixels, forward, rgba, depth)
-    return rgba.numpy().reshape(*size, 4), np.where(depth.numpy() < FAR, depth.numpy(), np.nan).reshape(size)
+    trace_pixels(count, world, pixels, rgba, depth)
+    depth[depth >= FAR] = torch.nan
+    if camera.depth_axis is not None:
+        depth *= centre.direction @ torch.tensor(camera.depth_axis, dtype=torch.float32)
+    picture, depths = rgba.numpy().reshape(*size, 4), depth.numpy().reshape(size)
+    if (valid := valid_pixels(camera)) is not None:
+        picture[~valid], depths[~valid] = 0, np.nan
+    return picture, depths
 
 
 @function
@@ -101,12 +107,12 @@ def _colour(world: World, row: int, rays: Packet, distance: Vector, patch_angle:
 
 
 @kernel
-def trace_pixels(pixel: int, world: World, pixels: _Pixels, forward: Buffer, rgba: Buffer, depth: Buffer) -> None:
+def trace_pixels(pixel: int, world: World, pixels: _Pixels, rgba: Buffer, depth: Buffer) -> None:
     axis = pixels.direction[pixel]
     across, down = pixels.right[pixel] - axis, pixels.below[pixel] - axis
     rays = fan(pixels.origin[pixel], axis, across, down, pixels.lattice[0], pixels.lattice[1])
     distance, hit = first_hits(world.shapes, rays)
-    depth[pixel] = select(hit[0] == NOTHING, FAR, distance[0] * dot(axis, forward[0]))
+    depth[pixel] = select(hit[0] == NOTHING, FAR, distance[0])
 
     pixel_angle = sqrt(dot(across, across))
     patches, patch_angle = pixels.patches[0], pixels.patch_width * pixel_angle
