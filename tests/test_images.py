@@ -1,15 +1,19 @@
 """Decoding, colour, orientation and area averaging of image files."""
 
 import struct
+import subprocess
+import sys
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from rayloom.captures import images
+from rayloom.captures import images, resizing
 from rayloom.captures.images import read_header, read_image
+from rayloom.captures.resizing import coarsest
 from rayloom.errors import RayloomError
 
 
@@ -17,7 +21,7 @@ def noise(height, width, channels=4, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, channels), dtype=np.uint8)
 
 
-def linear_profile(space):
+def linear_profile(space, name=b""):
     """A small ICC profile with a gamma of 1: grey, or sRGB's primaries."""
 
     def xyz(*values):
@@ -28,6 +32,8 @@ def linear_profile(space):
     if space == b"RGB ":
         tags = {b"wtpt": white, b"rTRC": curve, b"gTRC": curve, b"bTRC": curve, b"rXYZ": xyz(0.4361, 0.2225, 0.0139)}
         tags |= {b"gXYZ": xyz(0.3851, 0.7169, 0.0971), b"bXYZ": xyz(0.1431, 0.0606, 0.7141)}
+    if name:
+        tags[b"desc"] = b"desc" + struct.pack(">4xI", len(name) + 1) + name + bytes(80)
     table, body, start = struct.pack(">I", len(tags)), b"", 132 + 12 * len(tags)
     for name, content in tags.items():
         table += struct.pack(">4sII", name, start + len(body), len(content))
@@ -123,7 +129,101 @@ def test_images_that_cannot_be_honoured_are_refused(tmp_path, monkeypatch):
     Image.new("RGB", (4, 4)).save(tmp_path / "profile.png", icc_profile=b"no profile")
     Image.new("RGB", (5, 5)).save(tmp_path / "large.png")
     monkeypatch.setattr(images, "MAX_PIXELS", 24)
-    causes = {"float.tiff": "32-bit", "profile.png": "colour profile", "large.png": "megapixels", "a.HEIC": "HEIC im"}
+    causes = {"float.tiff": "32-bit", "profile.png": "colour profile", "large.png": "megapixels", "a.HDR": "HDR im"}
     for name, cause in (causes | {"gone.png": "cannot be read"}).items():
         with pytest.raises(RayloomError, match=f"{name}: .*{cause}"):
             read_image(tmp_path / name, (4, 4))
+
+
+def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):
+    Image.fromarray(noise(40, 40)).save(tmp_path / "heavy.png")
+    monkeypatch.setattr(images, "MAX_BYTES", 1000)
+    with pytest.raises(RayloomError, match=r"heavy\.png: is larger than"):
+        read_header(tmp_path / "heavy.png")
+
+
+def test_the_header_names_the_colour_space(tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profiles = [(None, "sRGB"), (srgb, "sRGB"), (linear_profile(b"RGB ", b"Straight\n light"), "Straight light")]
+    for profile, name in [*profiles, (linear_profile(b"RGB "), "an unnamed ICC profile")]:
+        Image.new("RGB", (4, 4)).save(tmp_path / "a.jpg", icc_profile=profile)
+        assert read_header(tmp_path / "a.jpg").colour_space == name
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_sixteen_bit_colour(tmp_path, channels):
+    pixels, form = noise(6, 10, channels).astype(np.uint16) * 257, "rgb48" if channels == 3 else "rgba64"
+    for codec, order in (("png", "be"), ("tiff", "le")):
+        encoder = av.CodecContext.create(codec, "w")
+        encoder.width, encoder.height, encoder.pix_fmt = 10, 6, form + order
+        packets = encoder.encode(av.VideoFrame.from_ndarray(pixels, form + order)) + encoder.encode()
+        (tmp_path / "deep").write_bytes(bytes(packets[0]))
+        np.testing.assert_array_equal(read_image(tmp_path / "deep", (10, 6))[..., :channels], pixels // 257)
+
+
+def waves(height, width):
+    """Detail down to a few pixels, so that a shift by a fraction of one shows."""
+    y, x = np.mgrid[:height, :width]
+    grey = 128 + 50 * np.sin(x / 9) + 40 * np.sin(y / 7) + 15 * np.sin(x + 0.8 * y)
+    return np.dstack([grey + 20 * np.sin(y / 40), grey, grey - 10]).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("whole", "size", "block"),
+    [
+        ((640, 480), (320, 240), 2),
+        ((640, 480), (80, 60), 8),
+        ((640, 480), (253, 190), 1),
+        ((643, 477), (71, 53), 2),
+        ((643, 477), (37, 27), 4),
+        ((643, 477), (17, 13), 8),
+        ((64, 48), (100, 75), 1),
+    ],
+)
+@pytest.mark.parametrize("orientation", [1, 7])
+def test_a_reduced_jpeg_is_the_area_mean_to_about_a_level(tmp_path, whole, size, block, orientation):
+    Image.fromarray(waves(*whole[::-1])).save(tmp_path / "a.jpg", quality=95)
+    with Image.open(tmp_path / "a.jpg") as decoded:
+        decoded.save(tmp_path / "a.png")
+    assert coarsest(whole, size) == block
+    size = size[::-1] if orientation > 4 else size
+    got, exact = (read_image(tmp_path / name, size, orientation).astype(int) for name in ("a.jpg", "a.png"))
+    assert np.sqrt(((got - exact) ** 2).mean()) < 1.1 and np.abs(got - exact).max() <= 3
+
+
+def test_a_reduced_jpeg_keeps_its_profile(tmp_path):
+    Image.new("RGB", (32, 32), (128, 128, 0)).save(tmp_path / "a.jpg", icc_profile=linear_profile(b"RGB "))
+    np.testing.assert_allclose(read_image(tmp_path / "a.jpg", (8, 8))[3, 3], (188, 188, 0, 255), atol=1)
+
+
+@pytest.mark.parametrize("size", [(32, 16), (8, 4)])
+def test_a_phones_jpeg_with_a_second_picture_gives_the_first(tmp_path, size):
+    first, exif = Image.new("RGB", (32, 16), (200, 40, 90)), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    first.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[Image.new("L", (8, 4))], exif=exif)
+    assert read_header(tmp_path / "a.jpg") == ((32, 16), 6, "sRGB")
+    np.testing.assert_allclose(read_image(tmp_path / "a.jpg", size)[2, 2], (200, 40, 90, 255), atol=2)
+
+
+def test_strips_join_without_a_seam(tmp_path, monkeypatch):
+    pixels = noise(50, 30)
+    pixels[:25, :, 3] = 255
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    at_once = read_image(tmp_path / "a.png", (13, 21))
+    monkeypatch.setattr(resizing, "_STRIP_PIXELS", 200)
+    np.testing.assert_allclose(read_image(tmp_path / "a.png", (13, 21)), at_once, atol=1)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png", (30, 50)), pixels)
+
+
+def test_common_formats_need_no_rare_library(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.jpg")
+    (tmp_path / "a.exr").write_bytes(b"v/1\x01")
+    code = """
+import sys, pathlib
+sys.modules["pi_heif"] = sys.modules["OpenEXR"] = None
+from rayloom.captures.images import read_header
+for name in sys.argv[1:]:
+    print(read_header(pathlib.Path(name)).size)
+"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "a.jpg", tmp_path / "a.exr"], capture_output=True)
+    assert done.stdout.strip() == b"(4, 4)" and b"a.exr: needs the package OpenEXR" in done.stderr
