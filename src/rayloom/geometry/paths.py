@@ -1,124 +1,145 @@
-"""What a set of cameras looks at, which way is up for them, and a path to fly among them."""
+"""Paths to fly among a set of cameras."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
+from rayloom.geometry.flights import Flight
+from rayloom.geometry.gaze import Array, focus, see_all_around, up_direction
+from rayloom.geometry.level import Stations, direction, distances
 
-Array = NDArray[np.float64]
+__all__ = ["MAX_FRAMES", "check_frames", "fly_through", "focus", "orbit", "up_direction"]
 
-_MIN_CONVERGENCE = 1e-4  # mean squared sine between the optical axes and their common direction: about 0.6 degrees
-_MIN_COSINE_TO_FOCUS = np.cos(np.radians(42))
+MAX_FRAMES = 100_000
+
+_MOST_STATIONS = 2000  # ordering them takes the square of this
+_FRAMES_IN_A_RADIAN, _USUAL_FRAMES = 60, (120, 1800)
 _MAX_ELEVATION = np.radians(85)  # at the pole a level camera has no heading
+_STEEP = np.radians(65)
 _MAX_SURROUNDING_GAP = np.radians(125)  # three evenly spaced cameras still surround
 _LOOP_SHARE = 0.8  # of the covered angles; their very edge is seen by too few cameras to look good
+_LOOP_DEVIATIONS = 1.25  # a ring's own radius is 1.41 standard deviations, and a filled square's is 1.73
+_STRAY_SHARE = 0.6  # of the cameras' spread: a loop that is this far from them all may be in a wall
 
 
-def focus(cameras: Sequence[Camera]) -> Array:
-    """The point nearest to all optical axes: the x that minimises the sum of |(I - f f^T)(x - p)|^2.
+def check_frames(frames: int) -> None:
+    if not 1 <= frames <= MAX_FRAMES:
+        raise RayloomError(f"a path cannot have {frames} frames; choose 1 or more, and at most {MAX_FRAMES:,}")
 
-    Where the axes meet at no point that most cameras see, it is a point ahead of the cameras at a distance in
-    proportion to their spread, or one unit ahead if they all stand in one place. Wide lenses that look all around
-    have no ahead, and their focus is amid them.
+
+def fly_through(cameras: Sequence[Camera], frames: int | None = None) -> list[Camera]:
+    """Level pinhole cameras on a smooth path along the given ones, at an even speed in which turning counts too.
+
+    It follows their order unless that zigzags. Without `frames`, there are enough for a calm pace at 30 a second.
     """
-    poses = _poses(cameras)
-    origin, forwards = poses[0, :3, 3], poses[:, :3, 2]
-    positions = poses[:, :3, 3] - origin  # map coordinates would leave few digits for the solution
-    centre = positions.mean(axis=0)
-    spread = np.linalg.norm(positions - centre, axis=1).max()
-    heading = _first_clear_direction(forwards.mean(axis=0), forwards[0])
-    if spread <= 16 * np.spacing(np.abs(origin).max()):
-        return origin + heading
-
-    across = np.eye(3) - forwards[:, :, None] * forwards[:, None, :]
-    if np.linalg.eigvalsh(across.mean(axis=0))[0] > _MIN_CONVERGENCE:
-        point = np.linalg.solve(across.sum(axis=0), np.einsum("nij,nj->i", across, positions))
-        offsets = point - positions
-        depths = np.einsum("ni,ni->n", offsets, forwards)
-        if np.mean(depths > _MIN_COSINE_TO_FOCUS * np.linalg.norm(offsets, axis=1) + 1e-6 * spread) > 0.7:
-            return origin + point
-    if _see_all_around(cameras):
-        return origin + centre
-    return origin + centre + 3 * spread * heading
-
-
-def up_direction(cameras: Sequence[Camera]) -> Array:
-    """The world's unit up vector. People tilt a camera but seldom roll it, so up is square to all right axes."""
-    rights, downs, forwards = np.moveaxis(_poses(cameras)[:, :3, :3], 2, 0)
-    mean_up, mean_back = -downs.mean(axis=0), -forwards.mean(axis=0)
-    variances, axes = np.linalg.eigh(rights.T @ rights / len(rights))
-    if variances[1] > max(4 * variances[0], 0.01):  # the right axes span one clear plane
-        # The small second term decides for cameras that look straight down, whose own up is horizontal.
-        return axes[:, 0] * np.copysign(1, axes[:, 0] @ (mean_up + 0.05 * mean_back))
-    return _first_clear_direction(mean_up, mean_back, -downs[0])
+    stations = _stations(cameras)
+    flight = _flight(stations, cameras)
+    if frames is None:
+        frames = int(np.clip(round(flight.length * _FRAMES_IN_A_RADIAN), *_USUAL_FRAMES))
+    check_frames(frames)
+    return stations.cameras(*flight.at(np.linspace(0, 1, frames)))
 
 
 def orbit(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """A level loop of pinhole cameras that look at the focus, at the given ones' typical distance, size and lens.
+    """A level loop of pinhole cameras among the given ones, at their typical size. The last frame leads into the first.
 
-    It is a circle at their median elevation if they surround the focus, and otherwise an ellipse inside the
-    azimuths and elevations that they cover. The last frame leads into the first.
+    It goes round their subject if they have one. Otherwise it is an ellipse amid them, which looks the way they do,
+    or once all around if they do. Where that would leave them, as in a winding corridor, it flies there and back.
     """
-    if frames < 1:
-        raise RayloomError(f"an orbit cannot have {frames} frames; choose 1 or more")
-    target, up = focus(cameras), up_direction(cameras)
-    east = np.cross(up, np.eye(3)[np.abs(up).argmin()])
-    east /= np.linalg.norm(east)
-    basis = np.stack([east, np.cross(up, east), up])
-    offsets = (_poses(cameras)[:, :3, 3] - target) @ basis.T
-    x, y, z = offsets.T
-    azimuth, elevation = _loop(np.arctan2(y, x), np.arctan2(z, np.hypot(x, y)), frames)
-    directions = np.stack([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)])
-    eyes = target + np.median(np.linalg.norm(offsets, axis=1)) * directions.T @ basis
-    width, height, focal = typical_pinhole(cameras)
-    return [Camera.looking_at(eye, target, up=up, width=width, height=height, focal=focal) for eye in eyes]
+    check_frames(frames)
+    stations, phases = _stations(cameras), np.linspace(0, 2 * np.pi, frames, endpoint=False)
+    if stations.has_subject:
+        return stations.cameras(*_about_the_subject(stations.places, phases))
+    steep = abs(np.median(stations.pitches)) > _STEEP
+    all_around = see_all_around(cameras) or (not steep and _covered_arc(stations.headings) is None)
+    loop = _looking_around if all_around else _looking_down if steep else _looking_ahead
+    if _strays(loop(stations, np.linspace(0, 2 * np.pi, 64))[0], stations.places):
+        return stations.cameras(*_flight(stations, cameras).at((1 - np.cos(phases)) / 2))
+    return stations.cameras(*loop(stations, phases))
 
 
-def typical_pinhole(cameras: Sequence[Camera]) -> tuple[int, int, float]:
-    """Width, height and focal length of the commonest kind of camera. A wide lens is cut to a quarter turn."""
-    kinds = [(camera.width, camera.height, camera.lens) for camera in cameras]
-    width, height, lens = commonest = Counter(kinds).most_common(1)[0][0]
-    focal = float(np.median([(c.fx + c.fy) / 2 for c, kind in zip(cameras, kinds, strict=True) if kind == commonest]))
-    if lens == "equirectangular":  # as sharp in its middle as the panorama is
-        quarter = max(1, min(round(focal / 2), width // 4))
-        width, height = 4 * quarter, 3 * quarter
-    return width, height, focal if lens == "perspective" else max(focal, width / 2, height / 2)
+def _stations(cameras: Sequence[Camera]) -> Stations:
+    return Stations.of(cameras[:: len(cameras) // (_MOST_STATIONS + 1) + 1])
 
 
-def _see_all_around(cameras: Sequence[Camera]) -> bool:
-    """Whether most are panoramas, or fisheyes with no common direction."""
-    lens = Counter(camera.lens for camera in cameras).most_common(1)[0][0]
-    agreement = np.linalg.norm(np.mean([camera.forward for camera in cameras], axis=0))
-    return lens == "equirectangular" or (lens == "fisheye" and bool(agreement < 0.5))
+def _flight(stations: Stations, cameras: Sequence[Camera]) -> Flight:
+    """A panorama's own forward is of no more interest than any other direction."""
+    return Flight.through(stations, look_ahead=see_all_around(cameras) and not stations.has_subject)
 
 
-def _loop(azimuths: Array, elevations: Array, frames: int) -> tuple[Array, Array]:
-    """The azimuth and elevation of each frame, from those of the cameras."""
-    phase = np.linspace(0, 2 * np.pi, frames, endpoint=False)
+def _about_the_subject(places: Array, phases: Array) -> tuple[Array, Array, Array]:
+    """A circle at the median elevation if they surround it, and otherwise an ellipse inside the angles they cover."""
+    x, y, z = places.T
+    azimuths, elevations = np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
     low, middle, high = np.percentile(elevations, [5, 50, 95]).clip(-_MAX_ELEVATION, _MAX_ELEVATION)
     off_pole = np.abs(elevations) < _MAX_ELEVATION
     azimuths = azimuths[off_pole] if off_pole.any() else azimuths
+    if (arc := _covered_arc(azimuths)) is None:
+        azimuth, elevation = azimuths[0] + phases, np.full_like(phases, middle)
+    else:
+        azimuth = arc[0] + _LOOP_SHARE * arc[1] * np.sin(phases)
+        elevation = (low + high) / 2 + _LOOP_SHARE * (high - low) / 2 * np.cos(phases)
+    return np.median(np.linalg.norm(places, axis=1)) * direction(azimuth, elevation), azimuth + np.pi, -elevation
+
+
+def _looking_around(stations: Stations, phases: Array) -> tuple[Array, Array, Array]:
+    """One turn on a horizontal ellipse: facing outwards, or across it if that is what the cameras do."""
+    floor, ahead = stations.places[:, :2], direction(stations.headings, 0 * stations.headings)[:, :2]
+    variances, axes = np.linalg.eigh(floor.T @ floor / len(floor))
+    stretch = axes * np.sqrt(variances.clip(min=0)) @ axes.T
+    across = np.sum(floor * ahead) < -0.1 * np.linalg.norm(floor, axis=1).sum()
+    headings = stations.headings[0] + phases
+    places = direction(headings, 0 * phases)
+    places[:, :2] = places[:, :2] @ stretch * (-_LOOP_DEVIATIONS if across else _LOOP_DEVIATIONS)
+    return places, headings, np.full_like(phases, np.median(stations.pitches))
+
+
+def _looking_down(stations: Stations, phases: Array) -> tuple[Array, Array, Array]:
+    """Rows are flown in both directions, so one heading is kept."""
+    heading, pitch = (np.full_like(phases, angle) for angle in (stations.headings[0], np.median(stations.pitches)))
+    return _ellipse(stations.places, phases), heading, pitch
+
+
+def _looking_ahead(stations: Stations, phases: Array) -> tuple[Array, Array, Array]:
+    """An ellipse through places and angles together, so that it turns as the cameras do from place to place."""
+    middle, _ = _covered_arc(stations.headings) or (0, 0)
+    turns = (stations.headings - middle + np.pi) % (2 * np.pi) - np.pi
+    unit = _spread(stations.places) or 1.0
+    loop = _ellipse(np.column_stack([stations.places / unit, turns, stations.pitches]), phases)
+    return loop[:, :3] * unit, loop[:, 3] + middle, loop[:, 4]
+
+
+def _ellipse(points: Array, phases: Array) -> Array:
+    """In the plane of the points' two principal axes. It starts towards the first of them, and goes on to the next."""
+    mean = points.mean(axis=0)
+    scores, deviations, axes = np.linalg.svd(np.vstack([points - mean, 0 * mean]), full_matrices=False)
+    flat = deviations[1] <= 1e-5 * deviations[0]
+    bearings = (scores[:, 0] + (0 if flat else 1j) * scores[:, 1]) * np.sqrt(len(points))
+    start = next((bearing / abs(bearing) for bearing in bearings if abs(bearing) > 0.1), 1)
+    sense = next((np.sign(side) for side in (bearings / start).imag if abs(side) > 0.1), 1)
+    circle = start * np.exp(1j * sense * phases) * _LOOP_DEVIATIONS / np.sqrt(len(points))
+    return mean + np.column_stack([circle.real, circle.imag]) * deviations[:2] @ axes[:2]
+
+
+def _strays(loop: Array, places: Array) -> bool:
+    apart = distances(places, places)
+    spacing = np.median(np.where(apart > 1e-4 * apart.max(), apart, np.inf).min(axis=1))
+    return bool(distances(loop, places).min(axis=1).max() > max(_STRAY_SHARE * _spread(places), spacing))
+
+
+def _spread(places: Array) -> float:
+    return float(np.sqrt(places.var(axis=0).sum()))
+
+
+def _covered_arc(azimuths: Array) -> tuple[float, float] | None:
+    """The middle and the half-width of the arc that holds them all; None if they go all around."""
     ordered = np.sort(azimuths)
     gaps = np.diff(ordered, append=ordered[0] + 2 * np.pi)
     if gaps.max() < _MAX_SURROUNDING_GAP:
-        return azimuths[0] + phase, np.full(frames, middle)
+        return None
     # Of gaps that differ only by rounding, take the first after the first camera, wherever azimuth zero lies.
     widest = np.where(gaps > gaps.max() - 1e-6, (ordered - azimuths[0]) % (2 * np.pi), np.inf).argmin()
     half_arc = np.pi - gaps[widest] / 2
-    azimuth = ordered[widest] - half_arc + _LOOP_SHARE * half_arc * np.sin(phase)
-    return azimuth, (low + high) / 2 + _LOOP_SHARE * (high - low) / 2 * np.cos(phase)
-
-
-def _poses(cameras: Sequence[Camera]) -> Array:
-    if not cameras:
-        raise RayloomError("there are no cameras to take a direction from; give at least one")
-    return np.stack([camera.pose for camera in cameras])
-
-
-def _first_clear_direction(*means: Array) -> Array:
-    """The first of these means of unit vectors that has not cancelled out, normalised."""
-    return next(mean / length for mean in means if (length := np.linalg.norm(mean)) > 0.15)
+    return ordered[widest] - half_arc, half_arc
