@@ -70,10 +70,10 @@ def colmap_pose(camera):
 
 
 def write_colmap_text(folder, cameras, names, model="sparse/0", lens=None):
-    lenses = [
-        f"{9 + i} {lens[0] if lens else 'PINHOLE'} {c.width} {c.height} {words(lens[1] if lens else (c.fx, c.fy, c.cx, c.cy))}\n"
-        for i, c in enumerate(cameras)
-    ]
+    lenses = []
+    for i, c in enumerate(cameras):
+        kind, parameters = lens or ("PINHOLE", (c.fx, c.fy, c.cx, c.cy))
+        lenses.append(f"{9 + i} {kind} {c.width} {c.height} {words(parameters)}\n")
     images = [
         f"{5 * i} {words(colmap_pose(c))} {9 + i} {name}\n{'1.5 2.5 -1 3 4 7' * (i % 2)}\n"
         for i, (c, name) in enumerate(zip(cameras, names, strict=True))

@@ -243,7 +243,8 @@ def test_metashape_groups_and_skipped_cameras(tmp_path):
     write_capture("metashape", tmp_path, names=[*NAMES, "roof/a.png"])
     pose = f"<transform>{words(np.eye(4))}</transform>"
     more = (
-        f'<group label="roof"><camera sensor_id="0" component_id="0" label="a">{pose}</camera><camera label="x"/></group>'
+        f'<group label="roof"><camera sensor_id="0" component_id="0" label="a">{pose}</camera>'
+        '<camera label="x"/></group>'
         f'<camera sensor_id="0" component_id="0" label="y" enabled="false">{pose}</camera>'
         f'<camera sensor_id="0" component_id="1" label="z">{pose}</camera>'
     )

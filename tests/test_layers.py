@@ -176,8 +176,8 @@ POINTS = [[5_400_000.5, 2, 3], [4, 5, -6]]
 
 def ply(encoding, points=POINTS):
     header = (
-        f"ply\r\nformat {encoding} 1.0\r\ncomment end_header é\r\nelement vertex {len(points)}\r\nproperty uchar red\r\n"
-        "property double z\r\nproperty float y\r\nproperty float64 x\r\nelement face 1\r\n"
+        f"ply\r\nformat {encoding} 1.0\r\ncomment end_header é\r\nelement vertex {len(points)}\r\n"
+        "property uchar red\r\nproperty double z\r\nproperty float y\r\nproperty float64 x\r\nelement face 1\r\n"
         "property list uchar int vertex_indices\r\nend_header\r\n"
     ).encode()
     if encoding == "ascii":

@@ -1,5 +1,6 @@
 """Finding the images that a camera file lists, although it may have been written on another computer."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
@@ -110,7 +111,8 @@ class ImageFinder:
             if folder not in self._listings:
                 listing: dict[str, list[str]] = {}
                 for entry in folder.iterdir():
-                    listing.setdefault(_folded(entry.name), []).append(entry.name)
+                    spelled = os.fsencode(entry.name).decode("utf-8", "surrogateescape")  # whatever the locale
+                    listing.setdefault(_folded(spelled), []).append(entry.name)
                 self._listings[folder] = listing
         except OSError:  # not a folder, not ours to read, or a name that this system cannot hold
             return None

@@ -1,8 +1,9 @@
 """Pictures through lenses that no `Camera` describes, redrawn through the nearest one with COLMAP's camera code."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,23 @@ from PIL import Image
 
 from rayloom.geometry.cameras import Camera
 
-_BILINEAR = Image.Resampling.BILINEAR
+_BAND_ROWS = 32
 _FIT_NODES = 33
 _MAP_NODES = 257  # along each side; the two lenses differ little and smoothly, so pixels in between are interpolated
 _WIDEST_PERSPECTIVE = np.radians(65)  # from the axis; beyond it, no short polynomial follows the tangent
 _ROUND_TRIP = 0.01  # pixels
+
+
+class _Between(NamedTuple):
+    """Along one axis: the source's pixels on either side of each position, and the second one's weight."""
+
+    before: NDArray[np.intp]
+    after: NDArray[np.intp]
+    weight: NDArray[np.float32]
+
+    @property
+    def nearest(self) -> NDArray[np.intp]:
+        return np.where(self.weight < 0.5, self.before, self.after)
 
 
 @dataclass(frozen=True)
@@ -50,57 +63,55 @@ class SourceLens:
 
     def resample_image(self, rgba: NDArray[np.uint8], camera: Camera) -> NDArray[np.uint8]:
         """Bilinear, on premultiplied colour. As in the other methods, the source has the camera's size already."""
-        (left, right, across), (top, bottom, down) = self._neighbours(camera)
-
-        def interpolated(plane: NDArray[Any]) -> NDArray[np.float32]:
-            upper = plane[top, left] * (1 - across) + plane[top, right] * across
-            lower = plane[bottom, left] * (1 - across) + plane[bottom, right] * across
-            return upper * (1 - down) + lower * down
-
-        alpha = rgba[..., 3].astype(np.float32)
-        coverage, result = interpolated(alpha), np.empty_like(rgba)
-        for channel in range(3):
-            result[..., channel] = np.rint(interpolated(rgba[..., channel] * alpha) / np.maximum(coverage, 1e-6))
-        result[..., 3] = np.rint(coverage)
+        result = np.empty_like(rgba)
+        for rows, _, x, y in self._bands(camera):
+            total = np.zeros(result[rows].shape, np.float32)
+            for row, down in ((y.before, 1 - y.weight), (y.after, y.weight)):
+                for column, across in ((x.before, 1 - x.weight), (x.after, x.weight)):
+                    corner = rgba[row, column]
+                    coverage = down * across * corner[..., 3]
+                    total[..., :3] += corner[..., :3] * coverage[..., None]
+                    total[..., 3] += coverage
+            total[..., :3] /= np.maximum(total[..., 3:], 1e-6)
+            result[rows] = np.rint(total)
         return result
 
     def resample_mask(self, kept: NDArray[np.bool_], camera: Camera) -> NDArray[np.bool_]:
         """Keeps the pixels that lie in the source, and draw on none that is ignored."""
-        (left, right, _), (top, bottom, _) = self._neighbours(camera)
-        return self._inside(camera) & kept[top, left] & kept[top, right] & kept[bottom, left] & kept[bottom, right]
+        result = np.empty_like(kept)
+        for rows, inside, x, y in self._bands(camera):
+            corners = [kept[row, column] for row in (y.before, y.after) for column in (x.before, x.after)]
+            result[rows] = inside & np.all(corners, 0)
+        return result
 
     def resample_depth(self, depth: NDArray[np.float32], camera: Camera) -> NDArray[np.float32]:
-        (left, right, across), (top, bottom, down) = self._neighbours(camera)
-        nearest = depth[np.where(down < 0.5, top, bottom), np.where(across < 0.5, left, right)]
-        return np.where(self._inside(camera), nearest, np.float32("nan"))
+        result = np.empty_like(depth)
+        for rows, inside, x, y in self._bands(camera):
+            result[rows] = np.where(inside, depth[y.nearest, x.nearest], np.nan)
+        return result
 
     def _colmap(self) -> Any:
         import pycolmap
 
         return pycolmap.Camera(model=self.model, width=self.width, height=self.height, params=self.parameters)
 
-    def _positions(self, camera: Camera) -> list[NDArray[np.float32]]:
-        """The source's x and y, in the camera's pixels, at each pixel's centre."""
-        size = camera.width, camera.height
+    def _bands(self, camera: Camera) -> Iterator[tuple[slice, NDArray[np.bool_], _Between, _Between]]:
+        """For a few of the camera's rows at a time: which pixels lie in the source, and where along x and y."""
+        size = width, height = camera.width, camera.height
         box = (0.5, 0.5, _MAP_NODES - 0.5, _MAP_NODES - 0.5)  # the outer nodes lie on the picture's edges
-        return [
-            np.asarray(
-                Image.fromarray(nodes * np.float32(side)).transform(size, Image.Transform.EXTENT, box, _BILINEAR)
-            )
-            for nodes, side in zip(_map_nodes(self), size, strict=True)
-        ]
+        across, down = (
+            np.asarray(Image.fromarray(nodes).transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR))
+            for nodes in _map_nodes(self)
+        )
+        for start in range(0, height, _BAND_ROWS):
+            rows = slice(start, start + _BAND_ROWS)
+            x, y = across[rows], down[rows]
+            yield rows, (x >= 0) & (x <= 1) & (y >= 0) & (y <= 1), _between(x, width), _between(y, height)
 
-    def _inside(self, camera: Camera) -> NDArray[np.bool_]:
-        x, y = self._positions(camera)
-        return (x >= 0) & (x <= camera.width) & (y >= 0) & (y <= camera.height)
 
-    def _neighbours(self, camera: Camera) -> list[tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]]:
-        """For x and for y: the source pixels on either side of each position, and the second one's weight."""
-        axes = []
-        for position, side in zip(self._positions(camera), (camera.width, camera.height), strict=True):
-            weight, before = np.modf(np.nan_to_num(position - 0.5).clip(0, side - 1))
-            axes.append((before.astype(np.int32), np.minimum(before + 1, side - 1).astype(np.int32), weight))
-        return axes
+def _between(position: NDArray[np.float32], pixels: int) -> _Between:
+    weight, before = np.modf(np.nan_to_num(position * pixels - 0.5).clip(0, pixels - 1))
+    return _Between(before.astype(np.intp), np.minimum(before + 1, pixels - 1).astype(np.intp), weight)
 
 
 def _grid_rays(colmap: Any, nodes: int) -> NDArray[np.float64]:
