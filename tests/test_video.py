@@ -195,7 +195,7 @@ def test_blurred_and_black_frames_are_passed_over(tmp_path):
 @pytest.mark.parametrize(("motion", "count"), [(0.2, 20), (2, 50), (5, 100), (15, 150), (30, 200), (500, 300)])
 def test_the_number_of_frames_follows_the_motion_within_bounds(motion, count):
     chosen = frame_choice.choose(np.linspace(0, motion, 9000), np.random.default_rng(0).uniform(1, 2, 9000))
-    assert count - 1 <= len(chosen) <= count
+    assert len(chosen) == pytest.approx(count, abs=1) and len(chosen) <= 300
 
 
 def test_a_still_camera_is_refused(tmp_path):

@@ -3,7 +3,6 @@
 Frames are known by the number of their packet and never by their time, so a variable frame rate changes nothing.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from av.container import InputContainer
 from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
+from rayloom.captures.colours import CURVES, WIDE_GAMUTS, developed
 from rayloom.errors import RayloomError
 
 MAX_MINUTES = 30
@@ -29,17 +29,8 @@ _AMPLE_FRAMES = 1200  # to choose from; with more, those that are cheapest to de
 
 # The keys are the code points of ITU-T H.273.
 _MATRICES = {1: "BT.709", 4: "BT.601", 5: "BT.601", 6: "BT.601", 9: "BT.2020"}
-_HDR_CURVES = {16: "PQ", 18: "HLG"}
-_WIDE_GAMUTS = {9: "BT.2020", 12: "Display P3"}
-_UNSPECIFIED, _FULL_RANGE = 2, 2
-_TO_SRGB_PRIMARIES = {
-    "BT.2020": [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
-    "Display P3": [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
-}
-_BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
-_WHITE_NITS, _HLG_PEAK_NITS = 203, 1000  # a sheet of paper in HDR, and the display on which HLG is defined
-_KNEE = 0.6  # of white; brighter light is compressed into the rest of sRGB's range
-_LEVELS = 2**16 - 1
+_UNSPECIFIED, _BT2020, _FULL_RANGE = 2, 9, 2
+_HDR = ("HLG", "PQ")
 
 
 class Place(NamedTuple):
@@ -59,8 +50,8 @@ class Colours(NamedTuple):
 
     def __str__(self) -> str:
         parts = [self.matrix, "full range" if self.full_range else "limited range"]
-        parts += [f"{self.gamut} primaries"] * bool(self.gamut)
-        return ", ".join(parts) + (f", {self.curve}, tone-mapped to sRGB" if self.curve else ", converted to sRGB")
+        parts += filter(None, [self.gamut and f"{self.gamut} primaries", self.curve])
+        return ", ".join([*parts, "tone-mapped to sRGB" if self.curve in _HDR else "converted to sRGB"])
 
 
 @dataclass(frozen=True)
@@ -102,7 +93,8 @@ def open_video(path: Path) -> Video:
     with _opened(path) as (container, stream):
         if max(stream.width, stream.height) > MAX_SIDE:
             raise RayloomError(f"{path}: has more than {MAX_SIDE} pixels a side; export it at 4K")
-        stated = (container.duration or 0) / av.time_base
+        # FFmpeg scales a truncated AVI's duration to what is left, but not its count of ticks.
+        stated = max((container.duration or 0) / av.time_base, float(stream.frames * (stream.time_base or 0)))
         frames, key_frames, end, cut_short = 0, 0, 0.0, False
         for packet in container.demux():  # of every stream, since the sound may outlast the pictures
             end = max(end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
@@ -186,9 +178,9 @@ def _upright(rgb: NDArray[np.uint8], frame: av.VideoFrame) -> NDArray[np.uint8]:
 
 
 def _colours(frame: av.VideoFrame) -> Colours:
-    curve = _HDR_CURVES.get(frame.color_trc, "")
-    primaries = 9 if curve and frame.color_primaries == _UNSPECIFIED else frame.color_primaries
-    gamut = _WIDE_GAMUTS.get(primaries, "")
+    curve = CURVES.get(frame.color_trc, "")
+    primaries = _BT2020 if curve in _HDR and frame.color_primaries == _UNSPECIFIED else frame.color_primaries
+    gamut = WIDE_GAMUTS.get(primaries, "")
     if frame.format.is_rgb:
         return Colours("RGB", True, curve, gamut)
     high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
@@ -212,39 +204,5 @@ def _srgb(frame: av.VideoFrame, pixel_aspect: float) -> NDArray[np.uint8]:
     ).to_ndarray()
     if plain:
         return np.asarray(signal, np.uint8)
-    bands = np.array_split(signal, len(signal) // 16 + 1)  # small enough to stay in the processor's cache
-    return np.concatenate([_developed(band, colours) for band in bands])
-
-
-def _developed(signal: NDArray[np.generic], colours: Colours) -> NDArray[np.uint8]:
-    """16-bit HDR or wide-gamut signal as sRGB. One curve serves every frame, so that they agree with each other."""
-    light = _light_table(colours.curve).take(signal)  # type: ignore[arg-type]
-    if colours.curve == "HLG":  # its signal is the scene's light; a display adds a gamma of 1.2 to the luminance
-        light *= (_HLG_PEAK_NITS / _WHITE_NITS * (light @ _BT2020_LUMINANCE) ** 0.2)[..., None]
-    if colours.gamut:
-        light = light @ np.array(_TO_SRGB_PRIMARIES[colours.gamut], np.float32).T
-    if colours.curve:  # all three channels by the same factor, which keeps a highlight's hue
-        peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), light[..., 2]).clip(min=_KNEE)
-        light *= ((1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)) / peak)[..., None]
-    return _srgb_table().take((light.clip(0, 1) * _LEVELS + 0.5).astype(np.uint16))
-
-
-@functools.cache
-def _light_table(curve: str) -> NDArray[np.float32]:
-    """Linear light for each 16-bit level, by ITU-R BT.2100 or by sRGB's curve."""
-    signal = np.linspace(0, 1, _LEVELS + 1)
-    if curve == "HLG":
-        light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    elif curve == "PQ":
-        root = signal ** (1 / 78.84375)
-        light = 10_000 / _WHITE_NITS * ((root - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * root)) ** 6.27739464
-    else:
-        light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
-    return light.astype(np.float32)
-
-
-@functools.cache
-def _srgb_table() -> NDArray[np.uint8]:
-    light = np.linspace(0, 1, _LEVELS + 1)
-    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-    return np.rint(255 * signal).astype(np.uint8)
+    bands = np.array_split(np.asarray(signal, np.uint16), len(signal) // 16 + 1)  # small enough to stay in the processor's cache
+    return np.concatenate([developed(band, colours.curve, colours.gamut) for band in bands])

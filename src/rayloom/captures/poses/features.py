@@ -9,8 +9,9 @@ import numpy as np
 import pycolmap
 from PIL import Image
 
-from rayloom.captures.images import Size, read_image
+from rayloom.captures.images import read_image
 from rayloom.captures.poses.shots import Shot
+from rayloom.captures.resizing import Size
 from rayloom.progress import Progress, Status
 
 WORKING_SIDE = 1600

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from rayloom.captures.finding import image_folders, list_images
-from rayloom.captures.images import Size, read_header
+from rayloom.captures.images import read_header
 from rayloom.captures.poses import frame_choice
+from rayloom.captures.resizing import Size
 from rayloom.errors import RayloomError
 from rayloom.progress import Progress, Status
 
@@ -102,12 +104,16 @@ def _photograph(file: Path) -> Shot:
 
 
 def _exif(file: Path) -> dict[str, Any]:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
-            exif = Image.Image.getexif(image)  # PNG's own getexif decodes every pixel
-            tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
-    except UnidentifiedImageError:  # EXR
-        return {}
+    """The tags by name. They are only hints, so an image whose tags cannot be read has none."""
+    import pi_heif
+
+    tags = {}
+    with warnings.catch_warnings(action="ignore"), suppress(OSError, SyntaxError, ValueError), file.open("rb") as data:
+        if pi_heif.is_supported(data):
+            (exif := Image.Exif()).load(pi_heif.open_heif(data).info.get("exif") or b"")
+        else:
+            exif = Image.Image.getexif(Image.open(data))  # PNG's own getexif decodes every pixel
+        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
     return {ExifTags.TAGS.get(number, ""): value for number, value in tags.items()}
 
 
