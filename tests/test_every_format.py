@@ -9,6 +9,7 @@ import unicodedata
 from dataclasses import replace
 
 import numpy as np
+import OpenEXR
 import pytest
 from capture_files import NAMES, PIXELS, WRITERS, assert_refused, assert_same, put, ring, save, with_pose, write_capture
 from hypothesis import given, settings
@@ -153,7 +154,7 @@ def test_limits(tmp_path, monkeypatch, kind):
         patch.setattr(checks, "MAX_FRAMES", 2)
         assert_refused(tmp_path, "too many frames; keep at most 2")
     with monkeypatch.context() as patch:
-        patch.setattr(checks, "MAX_DATA_BYTES", 2000)
+        patch.setattr("rayloom.captures.images.MAX_BYTES", 2000)
         assert_refused(tmp_path, f"{images[0].name}: is larger than")
     os.truncate(file, checks.MAX_DATA_BYTES + 1)  # takes no room on disk
     assert_refused(tmp_path, f"{file.name}: is larger than")
@@ -210,6 +211,15 @@ def test_plain_captures_need_no_optional_library(tmp_path):
     )
     command = [sys.executable, "-c", script, *(tmp_path / kind for kind in kinds)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() == "[]"
+
+
+def test_another_colour_space_is_stated(tmp_path):
+    image = write_capture("llff", tmp_path)[1][2]
+    image.unlink()
+    OpenEXR.File({}, {"RGB": np.full((20, 40, 3), 0.216, np.float32)}).write(str(image.with_suffix(".exr")))
+    capture = load_capture(tmp_path)
+    (note,) = capture.notes
+    assert note.startswith("1 images are converted from linear") and (capture.views[2].read()[..., :3] == 128).all()
 
 
 def test_pictures_without_poses(tmp_path):

@@ -8,11 +8,13 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from rayloom.captures import checks
 from rayloom.captures.images import Header, Size, read_header, read_image
-from rayloom.captures.layers import DepthMap, Mask, Matte, along_rays, inside_circle, reduced_image
+from rayloom.captures.layers import DepthMap, Mask, Matte, along_rays, inside_circle
 from rayloom.captures.resampling import SourceLens
+from rayloom.captures.resizing import resized
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 
@@ -77,7 +79,8 @@ class View:
     def read(self) -> NDArray[np.uint8]:
         """(height, width, 4) sRGB with straight alpha, at the camera's size. Safe to call from several threads."""
         if self.matte or self.transparent:
-            rgba = reduced_image(self._read_cut_out(), self._size)
+            cut_out = Image.fromarray(self._read_cut_out())
+            rgba = resized(cut_out, self._size, cut_out.size)
         else:
             rgba = read_image(self.image, self._size, self.orientation)
         return self.source_lens.resample_image(rgba, self.camera) if self.source_lens else rgba

@@ -16,7 +16,7 @@ from rayloom.errors import RayloomError
 MAX_FRAMES = 100_000
 MAX_SIDE = 65_535
 MAX_CAMERA_BYTES = 256 * 2**20
-MAX_DATA_BYTES = 4 * 2**30  # of an image, a mask, a depth map, or a file that holds points
+MAX_DATA_BYTES = 4 * 2**30  # of a mask, a depth map, or a file that holds points
 
 _MAX_MAGNITUDE = 1e30  # leaves room for products, and for float32
 _MAX_STRETCH = 1.02  # passes rotations printed with two decimals

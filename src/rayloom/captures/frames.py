@@ -1,6 +1,7 @@
 """What the reader of every format gives: a list of frames. They become views or cameras here."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -115,7 +116,10 @@ def views_of(listing: Listing) -> tuple[list[View], list[str]]:
         "{} frames repeat an earlier frame and were skipped": len(views) - len(distinct),
         "{} images are resampled to a simpler lens than their own": sum(bool(view.source_lens) for view in distinct),
     }
-    return distinct, [*(note.format(count) for note, count in counts.items() if count), *listing.notes]
+    notes = [note.format(count) for note, count in counts.items() if count]
+    spaces = Counter(header.colour_space for header in headers if header.colour_space != "sRGB")
+    notes += [f"{count} images are converted from {space} to sRGB" for space, count in spaces.items()]
+    return distinct, [*notes, *listing.notes]
 
 
 def _no_images(listing: Listing, example: str | None) -> NoImagesError:
@@ -128,8 +132,7 @@ def _no_images(listing: Listing, example: str | None) -> NoImagesError:
 
 
 def _header(image: Path) -> Header:
-    with checks.reading(image, checks.MAX_DATA_BYTES):
-        header = read_header(image)
+    header = read_header(image)
     checks.checked_size(*header.size, str(image))
     return header
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from rayloom.captures import checks
-from rayloom.captures.images import Header, Size, _resized
+from rayloom.captures.images import Header, Size
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 
@@ -140,10 +140,6 @@ def map_array(path: Path) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise RayloomError(f"{path}: does not hold real numbers; save it again as floats")
     return array
-
-
-def reduced_image(rgba: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
-    return rgba if rgba.shape[1::-1] == size else _resized(Image.fromarray(rgba), size)
 
 
 def inside_circle(radius: float, size: Size) -> NDArray[np.bool_]:
