@@ -20,7 +20,7 @@ from rayloom.geometry.trigonometry import atan2, on_circle
 from rayloom.scene import model_file
 from rayloom.scene.protocols import Pixels
 from rayloom.scene.scene import History, Scene, stored_origin
-from rayloom.synthetic.scenes import SCENES, photograph
+from rayloom.synthetic.scenes import SCENES, photograph, write_capture
 
 PINHOLE = Camera.looking_at((3, -2, 1), (0, 0.2, 0), width=41, height=31, focal=45)
 BARREL = replace(PINHOLE, fy=48.0, cx=21.0, distortion=(-0.2, 0.01, -0.002, 0.004, -0.003))
@@ -217,6 +217,14 @@ def test_a_wide_photograph_shows_what_a_pinhole_does(lens):
     column, row = projected(wide, directions)[0].astype(int).T
     assert np.median(np.abs(wide_rgba[row, column].astype(int) - rgba.reshape(-1, 4))[:, :3]) < 6
     assert np.nanmedian(np.abs(distance[row, column] * (directions @ pinhole.forward) / depth.ravel() - 1)) < 0.02
+
+
+@pytest.mark.parametrize("lens", [FISHEYE, PANORAMA], ids=LENSES[1:])
+def test_a_capture_is_written_through_any_camera(lens, tmp_path):
+    options = {"size": 1, "views": 2, "test_views": 0}
+    view = write_capture("landscape", tmp_path, **options, through=lambda each: replace(lens, pose=each.pose)).views[1]
+    assert (view.camera.lens, view.camera.distortion) == (lens.lens, lens.distortion)
+    np.testing.assert_allclose(view.read(), photograph("landscape", view.camera)[0], atol=2)
 
 
 def test_the_model_file_keeps_each_lens():

@@ -9,6 +9,7 @@ import torch
 from PIL import ImageColor
 
 from rayloom.api.models import FilePath
+from rayloom.captures.camera_paths import CameraPath, read_path
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
 from rayloom.export.frames import Frame, write_frames
@@ -18,8 +19,6 @@ from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, silent
 from rayloom.scene.metrics import to_bytes
 from rayloom.scene.scene import Colour, Picture, Scene
-
-MAX_ORBIT_FRAMES = 100_000
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,27 @@ class Rendered:
 
 
 def orbit(scene: Scene, frames: int = 120) -> list[Camera]:
-    """A level loop around what the scene's training cameras looked at, at their size."""
-    if frames > MAX_ORBIT_FRAMES:
-        raise RayloomError(f"an orbit cannot have {frames} frames; choose at most {MAX_ORBIT_FRAMES}")
+    """A level loop among the scene's training cameras, at their size: around their subject, if they have one."""
     return paths.orbit(scene.history.cameras, frames)
+
+
+def fly_through(scene: Scene, frames: int | None = None) -> list[Camera]:
+    """A smooth, level path along the scene's training cameras. By default it has the frames for a calm pace."""
+    return paths.fly_through(scene.history.cameras, frames)
+
+
+def load_path(
+    file: FilePath, scene: Scene, *, frames: int | None = None, fps: int = 30, world: FilePath | None = None
+) -> CameraPath:
+    """The cameras of nerfstudio's or instant-ngp's camera path, or of any camera file, in the scene's coordinates.
+
+    Args:
+        frames: how many to take, evenly spread; by default, as many as the file says.
+        fps: the frame rate, where the file has none of its own.
+        world: the dataparser_transforms.json or transforms.json that places a path, if not the one near it.
+    """
+    given = None if world is None else Path(world)
+    return read_path(Path(file), scene.history.cameras, frames=frames, fps=fps, world=given)
 
 
 def _colour(name: str) -> Colour | None:
