@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 from rayloom.api import poses
 from rayloom.api.poses import kept_capture, posed_capture, recover_poses
 from rayloom.captures.load import load_capture
-from rayloom.captures.poses import checks, folder, mapping, pairs, shots, solver, worker
+from rayloom.captures.poses import checks, mapping, pairs, shots, solver, worker
 from rayloom.captures.poses.checks import Neighbourhood, Overlap, Placed
 from rayloom.captures.poses.worker import Job, Solution
 from rayloom.captures.transforms_writer import write_transforms
@@ -149,23 +149,27 @@ def test_untidy_photographs_from_two_cameras(walk, tmp_path, capfd):
     assert len(heights) > 300 and np.percentile(heights, 10) == pytest.approx(0, abs=0.05)  # the ground
 
 
-def test_a_video_with_a_cut_is_no_fold(tmp_path):
+def test_a_video_with_a_cut(tmp_path):
     from test_video import write
 
-    cameras = [on_orbit(azimuth, 1.9 + 0.3 * np.sin(azimuth / 9)) for azimuth in (*range(0, 55, 6), *range(114, 55, -6))]
+    cameras = [
+        on_orbit(azimuth, 1.9 + 0.3 * np.sin(azimuth / 9)) for azimuth in (*range(0, 55, 6), *range(114, 55, -6))
+    ]
     source = write(tmp_path / "walk.mp4", [np.asarray(picture(camera)) for camera in cameras], options={"qp": "8"})
     tasks = []
     capture = posed_capture(source, progress=tasks.append)
-    assert len(capture.views) >= 15
+    assert len(capture.views) >= 18
     assert_same_poses(capture.cameras, [cameras[int(view.image.stem)] for view in capture.views])
     assert capture.notes[0] == f"poses were recovered, and are kept in {tmp_path / 'walk.mp4.poses'}"
     assert capture.notes[1].endswith("its colours are BT.601, limited range, converted to sRGB")
-    assert folder.read_record(capture.source)["attempts"] == 1
+    assert not any("dropped" in note for note in capture.notes)
     finished = [status.task for status in tasks if status.done == 1]
     assert finished == ["watching", "frames", "features", "matching", "mapping"]
 
 
-@pytest.mark.parametrize("image", [noise, lambda seed: Image.new("RGB", (64, 48), (seed, 0, 0))], ids=["noise", "blank"])
+@pytest.mark.parametrize(
+    "image", [noise, lambda seed: Image.new("RGB", (64, 48), (seed, 0, 0))], ids=["noise", "blank"]
+)
 def test_photographs_that_do_not_match(tmp_path, image):
     for seed in range(5):
         save(image(seed), tmp_path / "photos" / f"{seed}.png")
@@ -279,7 +283,9 @@ def test_force_replaces_only_an_earlier_result(photos, solved):
     assert contents(output) == before and len(solved) == 2
 
 
-@pytest.mark.parametrize("name", ["transforms.json", "sparse_pc.ply", "images/mine.jpg", "images", "rayloom-poses.json"])
+@pytest.mark.parametrize(
+    "name", ["transforms.json", "sparse_pc.ply", "images/mine.jpg", "images", "rayloom-poses.json"]
+)
 def test_force_keeps_what_others_wrote(photos, solved, name):
     mine = photos.parent / "out" / name
     mine.parent.mkdir(parents=True)
@@ -357,12 +363,15 @@ def seen(camera, motion=None):
 
 
 def overlap(first, second, matches):
-    return Overlap(np.tile(np.arange(matches, dtype=np.uint32), (2, 1)).T, second.pose[:3, :3].T @ first.pose[:3, :3])
+    features = np.tile(np.arange(matches, dtype=np.uint32), (2, 1)).T
+    return Overlap(features, second.pose[:3, :3].T @ first.pose[:3, :3], matches // 5)
 
 
 def overlaps_of(azimuths):
     """Fewer matches with each degree between two shots, and none beyond 40."""
-    apart = {(a, b): abs((azimuths[a] - azimuths[b] + 180) % 360 - 180) for a, b in pairs.in_sequence(len(azimuths), 99)}
+    apart = {
+        (a, b): abs((azimuths[a] - azimuths[b] + 180) % 360 - 180) for a, b in pairs.in_sequence(len(azimuths), 99)
+    }
     return {
         (a, b): overlap(on_orbit(azimuths[a]), on_orbit(azimuths[b]), 400 - 9 * int(angle))
         for (a, b), angle in apart.items()
@@ -383,8 +392,11 @@ def test_a_fold_is_found(motion, shuffled):
 
 
 def test_a_fold_is_found_behind_dropped_shots():
-    model = {index: seen(on_orbit(10 * index), HALF_TURN if index > 15 else None) for index in {*range(30)} - {*range(13, 18)}}
-    assert Neighbourhood(overlaps_of(np.arange(30) * 10), 30).tears(model) == [(12, 18)]
+    model = {
+        index: seen(on_orbit(10 * index), HALF_TURN if index > 15 else None)
+        for index in {*range(30)} - {*range(13, 18)}
+    }
+    assert Neighbourhood(overlaps_of(np.arange(30) * 10), 30).tears(model) in ([(14, 15)], [(15, 16)])
 
 
 @pytest.mark.parametrize("false_matches", [0, 80])
@@ -392,7 +404,7 @@ def test_a_walk_to_the_other_side_is_no_fold(false_matches):
     azimuths = [*range(0, 150, 10), *range(320, 140, -10)]
     overlaps, model = overlaps_of(azimuths), {index: seen(on_orbit(each)) for index, each in enumerate(azimuths)}
     if false_matches:  # the subject's back looks like its front, and its features have points on the far side
-        overlaps[14, 15] = replace(overlap(on_orbit(0), on_orbit(0), 0), features=np.arange(160).reshape(80, 2))
+        overlaps[14, 15] = replace(overlap(on_orbit(0), on_orbit(0), 140), features=np.arange(160).reshape(80, 2))
     assert Neighbourhood(overlaps, len(azimuths)).tears(model) == []
     assert checks.leaps(model) == [(14, 15)]
 
@@ -410,7 +422,7 @@ def test_far_pairs_are_kept_if_they_agree_with_the_neighbours_poses():
         {index: seen(on_orbit(azimuths[index]), motion) for index in part}
         for part, motion in ((range(20), None), (range(20, 35), HALF_TURN))  # each in its own world
     ]
-    assert checks.agreeing(true | false, pieces, 36) == true.keys() >= {(0, 35)}
+    assert Neighbourhood(true | false, 36).agreeing(pieces) == true.keys() >= {(0, 35)}
 
 
 def test_the_can_with_a_repeating_label_is_unfolded(data, tmp_path):

@@ -20,7 +20,7 @@ PATCHES = np.array([[190, 60, 50], [60, 170, 80], [50, 70, 180], [118, 118, 118]
 
 def write(path, frames, *, codec="libx264", pixels="yuv420p", times=None, prepare=None, options=None, **muxing):
     frames = [av.VideoFrame.from_ndarray(each, "rgb24") if isinstance(each, np.ndarray) else each for each in frames]
-    with path.open("wb") as file, av.open(file, "w", container_options=muxing) as container:
+    with av.open(path, "w", container_options=muxing) as container:
         stream = container.add_stream(codec, rate=25, options=options or {})
         stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pixels
         if prepare:
@@ -53,7 +53,9 @@ def patch_video(path, signal, *, matrix, stated=None, full=False, bits=8, curve=
     luma = signal @ [red, 1 - red - blue, blue]
     yuv = np.stack([luma, (signal[:, 2] - luma) / (2 - 2 * blue), (signal[:, 0] - luma) / (2 - 2 * red)], 1)
     unit = 2 ** (bits - 8)
-    codes = yuv * (2**bits - 1) + [0, 128 * unit, 128 * unit] if full else (yuv * [219, 224, 224] + [16, 128, 128]) * unit
+    codes = (
+        yuv * (2**bits - 1) + [0, 128 * unit, 128 * unit] if full else (yuv * [219, 224, 224] + [16, 128, 128]) * unit
+    )
     frame = av.VideoFrame(64 * len(signal), height, pixels := "yuv420p" if bits == 8 else "yuv420p10le")
     for plane, levels in zip(frame.planes, np.rint(codes.T), strict=True):
         rows = np.zeros((plane.height, plane.line_size // (1 + (bits > 8))), np.uint8 if bits == 8 else "<u2")
@@ -79,7 +81,9 @@ def linear(srgb):
 def hlg(light):
     """The signal for BT.2020 light in nits."""
     scene = light / 1000 * (light @ [0.2627, 0.678, 0.0593] / 1000)[:, None] ** (1 / 1.2 - 1)
-    return np.where(scene < 1 / 12, np.sqrt(3 * scene), 0.178833 * np.log((12 * scene - 0.284669).clip(1e-9)) + 0.559911)
+    return np.where(
+        scene < 1 / 12, np.sqrt(3 * scene), 0.178833 * np.log((12 * scene - 0.284669).clip(1e-9)) + 0.559911
+    )
 
 
 def pq(light):
@@ -207,13 +211,7 @@ def test_a_still_camera_is_refused(tmp_path):
     ("name", "muxing"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})]
 )
 def test_a_truncated_video_is_refused(tmp_path, name, muxing):
-    path = tmp_path / name
-    with av.open(write(tmp_path / "b.mkv", pan(range(0, 400, 8)), codec="mpeg4")) as whole:
-        with av.open(path, "w", container_options=muxing) as copy:
-            stream = copy.add_stream_from_template(whole.streams.video[0])
-            for packet in (packet for packet in whole.demux() if packet.size):
-                packet.stream = stream
-                copy.mux(packet)
+    path = write(tmp_path / name, pan(range(0, 400, 8)), codec="mpeg4", **muxing)
     assert open_video(path).frames == 50
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(RayloomError, match=rf"{name}: .*is truncated"):

@@ -60,7 +60,7 @@ def recover_poses(
             taken, notes = shots.from_photographs(source, files), list[str]()
         else:
             taken, notes = shots.from_video(source, scratch, progress)
-        solution = solve_apart(Job(source, taken, scratch, threads.count()), progress)
+        solution = solve_apart(Job(source, taken, scratch, threads.count(), filmed=not source.is_dir()), progress)
 
         finished = scratch / "finished"
         paths = folder.store_images([taken[index] for index in solution.cameras], finished)
@@ -68,7 +68,7 @@ def recover_poses(
         write_transforms(finished / folder.CAMERAS, cameras, paths, points=points)
         names = [shot.file.name for shot in taken]
         dropped = tuple(name for index, name in enumerate(names) if index not in solution.cameras)
-        notes += _notes(solution, names, dropped, from_video=not source.is_dir())
+        notes += _notes(solution, names, dropped)
         seconds = time.perf_counter() - began
         report = RecoveredPoses(len(cameras), dropped, solution.error, solution.attempts, seconds, tuple(notes))
         folder.write_record(finished, source=fingerprint, **asdict(report))
@@ -120,14 +120,14 @@ def _loaded(place: Path, note: str) -> Capture:
     return replace(capture, notes=(note, *folder.read_record(place).get("notes", []), *capture.notes))
 
 
-def _notes(solution: Solution, names: Sequence[str], dropped: Sequence[str], *, from_video: bool) -> list[str]:
+def _notes(solution: Solution, names: Sequence[str], dropped: Sequence[str]) -> list[str]:
     notes = []
     if solution.mended:
         places = _some([f"{names[a]} and {names[b]}" for a, b in solution.mended])
         notes.append(
             f"the first poses jumped between {places}, as when a subject repeats itself, and were recovered again"
         )
-    if from_video and solution.leaps:
+    if solution.leaps:
         places = _some([f"{names[a]} and {names[b]}" for a, b in solution.leaps])
         notes.append(f"the camera leaps between {places}; unless the video has a cut there, check the scene")
     if dropped:

@@ -204,5 +204,7 @@ def _srgb(frame: av.VideoFrame, pixel_aspect: float) -> NDArray[np.uint8]:
     ).to_ndarray()
     if plain:
         return np.asarray(signal, np.uint8)
-    bands = np.array_split(np.asarray(signal, np.uint16), len(signal) // 16 + 1)  # small enough to stay in the processor's cache
+    bands = np.array_split(
+        np.asarray(signal, np.uint16), len(signal) // 16 + 1
+    )  # small enough to stay in the processor's cache
     return np.concatenate([developed(band, colours.curve, colours.gamut) for band in bands])

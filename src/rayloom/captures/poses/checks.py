@@ -19,9 +19,11 @@ Array = NDArray[np.float64]
 
 REACH = 3  # shots this close in a sequence are neighbours
 
-_STRONG_IN_SEQUENCE = 0.4  # of the matches that the two shots have with their other neighbours
-_STRONG_IN_SET = 0.7  # of the matches that each of the two has with its best partner
+_NEARLY_BEST, _STRONG = 0.8, 0.6  # of the strength of a shot's best overlap
+_TRUST_IN_ORDER, _TRUST_IN_FILM = 2, 3  # how many times an overlap of neighbours counts
+_MIN_SEAM_STRENGTH = 10
 _MIN_WITNESSES = 8
+_CELLS = 16  # a side
 _MAX_MISS = np.radians(2)  # between a feature's ray and the point of its match; right poses give a twentieth of it
 _MAX_DISAGREEMENT = np.radians(30)  # one pair's own rotation is a rough one
 _LEAP = np.radians(60)
@@ -36,10 +38,12 @@ class Overlap:
     Attributes:
         features: (matches, 2) indices of the features that agree with one motion of the camera.
         rotation: (3, 3) from the first camera's axes to the second's, by these matches alone.
+        strength: how much of the pictures the matches cover; see `coverage`.
     """
 
     features: NDArray[np.uint32]
     rotation: Array
+    strength: int
 
 
 @dataclass(frozen=True)
@@ -61,36 +65,37 @@ Model = Mapping[int, Placed]
 
 
 class Neighbourhood:
-    """Which shots were taken side by side: by their order if they have one, or else by the number of their matches.
+    """Which shots were taken side by side, by the strength of their overlaps and by their order if they have one.
+
+    The most trusted pairs that hold all shots together form a tree. A cut, or a walk to the other side, is no edge of
+    it even if it matches by chance, because stronger pairs join its two ends another way.
 
     Attributes:
-        pairs: the overlaps of neighbours, which a repeating subject is least likely to have made.
-        seams: those so strong that poses must agree with them. A cut, or a walk to the other side, makes none.
+        pairs: the tree, and the neighbours that agree with it. A repeating subject is least likely to have made these.
+        seams: the edges of the tree that poses must agree with.
     """
 
-    def __init__(self, overlaps: Overlaps, count: int) -> None:
-        self._overlaps, self._matches = overlaps, np.zeros((count, count), np.float32)
+    def __init__(self, overlaps: Overlaps, count: int, *, filmed: bool = False) -> None:
+        strengths = np.zeros((count, count), np.float32)
         for (a, b), overlap in overlaps.items():
-            self._matches[a, b] = self._matches[b, a] = len(overlap.features)
-        best = self._matches.max(axis=1)
-        near = np.tril(np.triu(self._matches, -REACH), REACH).max(axis=1)
-        beside = np.maximum(*(np.pad(self._matches.diagonal(1), side) for side in ((0, 1), (1, 0))))
-        self.ordered = bool(np.mean((near == best) & (beside > _STRONG_IN_SET * best)) > 0.5)
-        if self.ordered:
-            self.pairs = {(a, b) for a, b in overlaps if b - a <= REACH}
-            self.seams = {pair for pair in self.pairs if self._is_strong_in_sequence(*pair)}
-        else:
-            self.pairs = most_alike(self._matches, REACH, set()) & overlaps.keys()
-            self.seams = {(a, b) for a, b in self.pairs if self._matches[a, b] >= _STRONG_IN_SET * best[[a, b]].max()}
+            strengths[a, b] = strengths[b, a] = overlap.strength
+        best = strengths.max(axis=1)
+        successive = np.maximum(*(np.pad(strengths.diagonal(1), side) for side in ((0, 1), (1, 0))))
+        self.ordered = filmed or bool(np.mean(successive > _NEARLY_BEST * best) > 0.5)
+        in_order = {(a, b) for a, b in overlaps if self.ordered and b - a <= REACH}
+        bonus = _TRUST_IN_FILM if filmed else _TRUST_IN_ORDER
+        self._overlaps, self._count = overlaps, count
+        self._ranked = sorted(overlaps, key=lambda pair: -overlaps[pair].strength * (bonus if pair in in_order else 1))
 
-    def _is_strong_in_sequence(self, a: int, b: int) -> bool:
-        outer = [self._matches[c, c + b - a] for c in (2 * a - b, b) if 0 <= c < len(self._matches) - (b - a)]
-        return bool(self._matches[a, b] >= _STRONG_IN_SEQUENCE * min(filter(None, outer), default=0))
+        tree, consistent = self._grown([])
+        self.pairs = tree | (consistent & (in_order or most_alike(strengths, REACH, set())))
+        strong = {pair for pair in tree if strengths[pair] >= _STRONG * best[list(pair)].min()}
+        self.seams = {pair for pair in strong | (tree & in_order) if strengths[pair] >= _MIN_SEAM_STRENGTH}
 
     def strays(self, model: Model) -> set[int]:
-        """Shots that are misplaced alone: at odds with several seams, and in agreement with none."""
+        """Shots that are misplaced alone: at odds with several neighbours, and in agreement with none."""
         verdicts = defaultdict(list)
-        for pair in self.seams:
+        for pair in self.pairs:
             if (torn := _is_torn(model, pair, self._overlaps[pair])) is not None:
                 for index in pair:
                     verdicts[index].append(torn)
@@ -98,41 +103,57 @@ class Neighbourhood:
 
     def tears(self, model: Model) -> list[Pair]:
         """The neighbours that the poses part, although their pictures join them."""
-        if not self.ordered:
-            return sorted(pair for pair in self.seams if _is_torn(model, pair, self._overlaps[pair]))
-        return [pair for pair in itertools.pairwise(sorted(model)) if self._is_torn_in_sequence(model, *pair)]
+        # Mappers often drop the shots at a tear. Those are turned as their seams say, to carry the check across.
+        axes = {index: shot.camera.pose[:3, :3] for index, shot in model.items()}
+        while loose := sorted((a, b) for a, b in self.seams if (a in axes) != (b in axes)):
+            for a, b in loose:
+                if b not in axes:
+                    axes[b] = axes[a] @ self._overlaps[a, b].rotation.T
+                axes.setdefault(a, axes[b] @ self._overlaps[a, b].rotation)
 
-    def _is_torn_in_sequence(self, model: Model, a: int, b: int) -> bool:
-        if (a, b) in self.seams and (torn := _is_torn(model, (a, b), self._overlaps[a, b])) is not None:
-            return torn
-        # Mappers often drop the shots at a tear, but those still say how far the camera can have turned.
-        steps = list(itertools.pairwise(range(a, b + 1)))
-        if not self.seams.issuperset(steps):
-            return False
-        return _turn(model, a, b) > _LEAP + sum(_angle(self._overlaps[step].rotation) for step in steps)
+        def is_torn(a: int, b: int) -> bool:
+            by_points = _is_torn(model, (a, b), self._overlaps[a, b])
+            return (
+                _angle(axes[a] @ self._overlaps[a, b].rotation.T @ axes[b].T) > _LEAP
+                if by_points is None
+                else by_points
+            )
+
+        return sorted((a, b) for a, b in self.seams if a in axes and is_torn(a, b))
+
+    def agreeing(self, pieces: Sequence[Model]) -> set[Pair]:
+        """`pairs`, and all others whose own rotation is that of the pieces' poses."""
+        return self.pairs | self._grown(pieces)[1]
+
+    def _grown(self, pieces: Sequence[Model]) -> tuple[set[Pair], set[Pair]]:
+        """Kruskal's tree over pieces and loose shots, and all pairs that agree with the rotations along it."""
+        piece, axes = np.arange(self._count) + len(pieces), np.tile(np.eye(3), (self._count, 1, 1))
+        for number, model in enumerate(pieces):
+            for index, placed in model.items():
+                piece[index], axes[index] = number, placed.camera.pose[:3, :3]
+        tree, closing = set(), set()
+        for a, b in self._ranked:
+            correction = axes[a] @ self._overlaps[a, b].rotation.T @ axes[b].T  # turns b's world into a's
+            if piece[a] != piece[b]:
+                joined = piece == piece[b]
+                piece[joined], axes[joined] = piece[a], correction @ axes[joined]
+                tree.add((a, b))
+            elif _angle(correction) < _MAX_DISAGREEMENT:
+                closing.add((a, b))
+        return tree, tree | closing
+
+
+def coverage(positions: Array) -> int:
+    """How many cells of a grid hold a match, given (matches, 2) shares of a picture's width and height.
+
+    A look-alike can have more matches than a true neighbour, but only the neighbour's lie in the background too.
+    """
+    return len(np.unique((positions * _CELLS).astype(int) @ (1, _CELLS)))
 
 
 def leaps(model: Model) -> list[Pair]:
     """Successive shots that face very different ways."""
     return [pair for pair in itertools.pairwise(sorted(model)) if _turn(model, *pair) > _LEAP]
-
-
-def agreeing(overlaps: Overlaps, pieces: Sequence[Model], count: int) -> set[Pair]:
-    """The pairs whose own rotation is that of the pieces' poses. Pieces are joined by their strongest pair."""
-    piece, axes = np.arange(count) + len(pieces), np.tile(np.eye(3), (count, 1, 1))
-    for number, model in enumerate(pieces):
-        for index, placed in model.items():
-            piece[index], axes[index] = number, placed.camera.pose[:3, :3]
-    kept = set()
-    for (a, b), overlap in sorted(overlaps.items(), key=lambda item: -len(item[1].features)):
-        correction = axes[a] @ overlap.rotation.T @ axes[b].T  # turns the world of `b` into that of `a`
-        if piece[a] != piece[b]:
-            joined = piece == piece[b]
-            piece[joined], axes[joined] = piece[a], correction @ axes[joined]
-        elif _angle(correction) > _MAX_DISAGREEMENT:
-            continue
-        kept.add((a, b))
-    return kept
 
 
 def stands_still(matches: Mapping[Pair, NDArray[np.uint32]], pixels: Sequence[Array]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pycolmap
 from numpy.typing import NDArray
 
-from rayloom.captures.poses.checks import Overlap
+from rayloom.captures.poses.checks import Overlap, coverage
 from rayloom.captures.poses.features import pair_line
 from rayloom.captures.poses.pairs import Pair
 from rayloom.progress import Progress, Status
@@ -68,5 +68,7 @@ def overlaps(database: Path, geometries: dict[Pair, pycolmap.TwoViewGeometry]) -
         posed = pycolmap.TwoViewGeometry()
         posed.config, posed.F, posed.H, posed.inlier_matches = kind, geometry.F, geometry.H, geometry.inlier_matches
         if pycolmap.estimate_two_view_geometry_pose(cameras[a], pixels[a], cameras[b], pixels[b], posed):
-            found[a, b] = Overlap(geometry.inlier_matches, posed.cam2_from_cam1.rotation.matrix())
+            ends = zip((a, b), geometry.inlier_matches.T, strict=True)
+            strength = min(coverage(pixels[i][own] / (cameras[i].width, cameras[i].height)) for i, own in ends)
+            found[a, b] = Overlap(geometry.inlier_matches, posed.cam2_from_cam1.rotation.matrix(), strength)
     return found

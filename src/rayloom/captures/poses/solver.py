@@ -40,8 +40,8 @@ class _Search:
     """Attempts to map one database."""
 
     def __init__(self, job: Job, database: Path, overlaps: checks.Overlaps, progress: Progress) -> None:
-        self._job, self._database, self._overlaps, self._progress = job, database, overlaps, progress
-        self._neighbours = checks.Neighbourhood(overlaps, len(job.shots))
+        self._job, self._database, self._progress = job, database, progress
+        self._neighbours = checks.Neighbourhood(overlaps, len(job.shots), filmed=job.filmed)
         self.attempts = 0
         self.tears: list[Pair] = []  # of the first attempt that had any
 
@@ -54,8 +54,8 @@ class _Search:
         if not chain.merit:
             return chain
         # Neighbours alone drift, so that a second round misses the first. Now the true far pairs can be told apart.
-        agreeing = checks.agreeing(self._overlaps, [*map(mapping.placed, chain.pieces)], len(self._job.shots))
-        closed = self._attempt(mapper, geometries, agreeing | self._neighbours.pairs, "pairs that agree")
+        agreeing = self._neighbours.agreeing([mapping.placed(piece) for piece in chain.pieces])
+        closed = self._attempt(mapper, geometries, agreeing, "pairs that agree")
         return closed if closed.merit >= _SATISFYING_SHARE * chain.merit else chain
 
     def _attempt(self, mapper: Mapper, geometries: Geometries, allowed: Collection[Pair], detail: str) -> _Attempt:
@@ -106,7 +106,7 @@ def solve(job: Job, progress: Progress) -> Solution:
         * float(np.mean([shots[i].size[0] / model[i].camera.width for i in model])),
         attempts=search.attempts,
         mended=search.tears,
-        leaps=checks.leaps(model),
+        leaps=checks.leaps(model) if job.filmed else [],
     )
 
 

@@ -24,12 +24,13 @@ _COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"
 
 @dataclass(frozen=True)
 class Job:
-    """`source` is for messages; `scratch` is an empty folder."""
+    """`source` is for messages. Shots that were `filmed` follow each other closely, except at cuts."""
 
     source: Path
     shots: Sequence[Shot]
     scratch: Path
     threads: int
+    filmed: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Solution:
         cameras: by the index of each registered shot, in order.
         error: the mean reprojection error, in the shots' own pixels.
         mended: where the first poses were torn.
-        leaps: successive shots that face very different ways.
+        leaps: successive frames of a video that face very different ways.
     """
 
     cameras: dict[int, Camera]
