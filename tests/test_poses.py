@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from test_heif_and_exr import write_heif
+from test_video import write
 
 from rayloom.api import poses
 from rayloom.api.poses import kept_capture, posed_capture, recover_poses
@@ -24,6 +26,7 @@ from rayloom.progress import silent
 from rayloom.synthetic.scenes import photograph
 
 FOCAL = 300
+SENSOR = {"FocalPlaneXResolution": 2000.0, "FocalPlaneResolutionUnit": 3, "ExifImageWidth": 4800}  # 24 mm wide
 STORED = {3: Image.Transpose.ROTATE_180, 6: Image.Transpose.ROTATE_90, 8: Image.Transpose.ROTATE_270}
 
 
@@ -125,16 +128,16 @@ def test_untidy_photographs_from_two_cameras(walk, tmp_path, capfd):
     (source / "._vue.jpg").write_bytes(b"\0\5\26\7")
     before = contents(source)
 
-    report = recover_poses(source, tmp_path / "out")
+    report = recover_poses(source, output := tmp_path / "résultat")
 
     assert capfd.readouterr() == ("", "")
     assert contents(source) == before
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["mes photos", "out"]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["mes photos", "résultat"]
     assert json.loads(json.dumps(asdict(report)))["dropped"] == ["receipt.jpg"]
     assert (report.images, report.attempts) == (16, 1) and 0 < report.reprojection_error < 0.5
     assert report.notes == ("1 of 17 images did not fit the others and were dropped: receipt.jpg",)
     shutil.rmtree(source)
-    capture = load_capture(tmp_path / "out")
+    capture = load_capture(output)
     assert [view.name for view in capture.views] == [f"images/{name}" for name in sorted(true)]
     expected = [true[name] for name in sorted(true)]
     assert_same_poses(capture.cameras, expected, tolerance=1.5)
@@ -150,8 +153,6 @@ def test_untidy_photographs_from_two_cameras(walk, tmp_path, capfd):
 
 
 def test_a_video_with_a_cut(tmp_path):
-    from test_video import write
-
     cameras = [
         on_orbit(azimuth, 1.9 + 0.3 * np.sin(azimuth / 9)) for azimuth in (*range(0, 55, 6), *range(114, 55, -6))
     ]
@@ -178,11 +179,12 @@ def test_photographs_that_do_not_match(tmp_path, image):
     assert [entry.name for entry in tmp_path.iterdir()] == ["photos"]
 
 
-def test_a_camera_that_turns_on_the_spot(tmp_path):
+@pytest.mark.parametrize(("focal", "k1", "stride"), [(200, -0.15, 0.5), (960, 0, 0.12)], ids=["wide", "long"])
+def test_a_camera_that_turns_on_the_spot(tmp_path, focal, k1, stride):
     for step in range(8):
-        camera = Camera.looking_at((3.4, 0, 1.9), (0, 0.5 * step - 2, 0.6), width=320, height=240, focal=FOCAL)
-        save(picture(camera), tmp_path / "photos" / f"{step}.png")
-    with pytest.raises(RayloomError, match="only turns on the spot.*; walk around the subject"):
+        camera = Camera.looking_at((3.4, 0, 1.9), (0, stride * (step - 4), 0.6), width=320, height=240, focal=focal)
+        save(picture(replace(camera, distortion=(k1, k1 * k1, 0, 0, 0))), tmp_path / "photos" / f"{step}.png")
+    with pytest.raises(RayloomError, match=r"only turns on the spot.*; walk around the subject"):
         recover_poses(tmp_path / "photos", tmp_path / "out")
 
 
@@ -242,12 +244,12 @@ def test_sources_without_enough_pictures(photos, name, message):
     ("tags", "focal"),
     [
         ({"FocalLengthIn35mmFilm": 26}, 240.4),
-        ({"FocalLength": 18.0, "FocalPlaneXResolution": 2000.0, "FocalPlaneResolutionUnit": 3, "ExifImageWidth": 4800}, 240),
+        ({"FocalLength": 18.0, **SENSOR}, 240),
         ({"FocalLength": 4.2}, None),
         ({"FocalLengthIn35mmFilm": 0}, None),
         ({"FocalLengthIn35mmFilm": 1}, None),
     ],
-)  # fmt: skip
+)
 def test_focal_lengths_from_exif(tmp_path, tags, focal):
     shot, *_ = shots.from_photographs(tmp_path, [save(noise(0), tmp_path / "a.jpg", 8, **tags)] * 3)
     assert (shot.size, shot.orientation, shot.focal) == ((320, 240), 8, pytest.approx(focal, abs=0.1))
@@ -264,6 +266,17 @@ def test_tags_that_a_camera_file_cannot_show_are_applied_to_the_copies(tmp_path,
     del images["b.jpg"]
     for view, image in zip(capture.views, images.values(), strict=True):
         assert np.abs(view.read()[..., :3].astype(int) - image).mean() < 6
+
+
+def test_a_heic_keeps_its_bytes_and_is_turned_once(tmp_path, solved):
+    (source := tmp_path / "photos").mkdir()
+    stored = np.asarray(noise(0, (128, 64)))
+    for name in "abc":
+        write_heif(source / f"{name}.HEIC", stored / 255, quarter_turns=3, tag=6)
+    recover_poses(source, tmp_path / "out")
+    view = load_capture(tmp_path / "out").views[0]
+    assert (view.name, view.image.read_bytes()) == ("images/a.HEIC", (source / "a.HEIC").read_bytes())
+    assert np.abs(view.read()[..., :3].astype(int) - np.rot90(stored, 3)).max() <= 3
 
 
 def test_force_replaces_only_an_earlier_result(photos, solved):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
 import numpy as np
@@ -72,9 +72,9 @@ class Video:
             packets = (packet for packet in _packets(container, stream) if packet.is_keyframe or not keys_suffice)
             scaler, start = VideoReformatter(), 0
             for frame in _decoded(stream, packets):
-                start = frame.opaque[0] if frame.key_frame else start
+                start = _number(frame) if frame.key_frame else start
                 grey = scaler.reformat(frame, PREVIEW_SIDE, PREVIEW_SIDE, "gray", interpolation="AREA", threads=1)
-                yield Place(start, frame.opaque[0]), np.asarray(grey.to_ndarray(), np.uint8)
+                yield Place(start, _number(frame)), np.asarray(grey.to_ndarray(), np.uint8)
 
     def pictures(self, places: Sequence[Place]) -> Iterator[NDArray[np.uint8]]:
         """(height, width, 3) for each of some previews' places, in order. What lies between them is not decoded."""
@@ -83,7 +83,7 @@ class Video:
             packets = _packets(container, stream)
             for start, end in _spans(places):
                 for frame in _decoded(stream, _between(packets, start, end)):
-                    if frame.opaque[0] in wanted:
+                    if _number(frame) in wanted:
                         yield _upright(_srgb(frame, float(stream.sample_aspect_ratio or 1)), frame)
                 stream.codec_context.flush_buffers()
 
@@ -93,8 +93,9 @@ def open_video(path: Path) -> Video:
     with _opened(path) as (container, stream):
         if max(stream.width, stream.height) > MAX_SIDE:
             raise RayloomError(f"{path}: has more than {MAX_SIDE} pixels a side; export it at 4K")
-        # FFmpeg scales a truncated AVI's duration to what is left, but not its count of ticks.
-        stated = max((container.duration or 0) / av.time_base, float(stream.frames * (stream.time_base or 0)))
+        stated = (container.duration or 0) / av.time_base
+        if container.format.name == "avi":  # FFmpeg scales its duration to the bytes that are left, but not its ticks
+            stated = float(stream.frames * (stream.time_base or 0))
         frames, key_frames, end, cut_short = 0, 0, 0.0, False
         for packet in container.demux():  # of every stream, since the sound may outlast the pictures
             end = max(end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
@@ -142,6 +143,10 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.P
             yield packet
 
 
+def _number(item: av.Packet | av.VideoFrame) -> int:
+    return cast(list[int], item.opaque)[0]
+
+
 def _decoded(stream: av.VideoStream, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
     for packet in packets:
         yield from stream.codec_context.decode(packet)
@@ -160,9 +165,9 @@ def _spans(places: Sequence[Place]) -> list[tuple[int, int]]:
 
 def _between(packets: Iterator[av.Packet], start: int, end: int) -> Iterator[av.Packet]:
     for packet in packets:
-        if packet.opaque[0] >= start:
+        if _number(packet) >= start:
             yield packet
-        if packet.opaque[0] >= end:
+        if _number(packet) >= end:
             return
 
 

@@ -28,7 +28,11 @@ _MAX_MISS = np.radians(2)  # between a feature's ray and the point of its match;
 _MAX_DISAGREEMENT = np.radians(30)  # one pair's own rotation is a rough one
 _LEAP = np.radians(60)
 _MIN_PARALLAX = 0.002  # of the picture's longer side
-_FOCAL_GUESSES = np.geomspace(0.35, 2, 24)  # of the longer side; with longer ones a turn looks like a step sideways
+# Focal lengths in longer sides, each with a barrel distortion. With longer ones a turn looks like a step sideways.
+_LENS_GUESSES = np.array(
+    [(focal, 0.0) for focal in np.geomspace(0.35, 2, 24)]
+    + [(focal, barrel) for focal in np.geomspace(0.35, 0.9, 12) for barrel in (-0.06, 0.06, 0.12, 0.2, 0.3)]
+)
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,7 @@ def stands_still(matches: Mapping[Pair, NDArray[np.uint32]], pixels: Sequence[Ar
     """Whether turning the camera explains the matches of most shots. `pixels` are from the centre, in longer sides."""
     parallaxes = defaultdict(list)
     for (a, b), features in matches.items():
-        some = features[:: len(features) // 64 + 1]
+        some = features[:: len(features) // 48 + 1]
         parallax = _parallax(pixels[a][some[:, 0]], pixels[b][some[:, 1]])
         parallaxes[a].append(parallax)
         parallaxes[b].append(parallax)
@@ -168,13 +172,14 @@ def stands_still(matches: Mapping[Pair, NDArray[np.uint32]], pixels: Sequence[Ar
 
 
 def _parallax(first: Array, second: Array) -> float:
-    """The median shift that the best turn leaves unexplained, at the focal length that leaves least."""
-    rays = np.empty((2, len(_FOCAL_GUESSES), len(first), 3))
-    rays[..., :2], rays[..., 2] = np.stack([first, second])[:, None], _FOCAL_GUESSES[:, None]
+    """The median shift that the best turn leaves unexplained, through the lens that leaves least."""
+    focals, barrels = _LENS_GUESSES.T[..., None]
+    pixels = np.stack([first, second])[:, None]
+    rays = np.empty((2, len(focals), len(first), 3))
+    rays[..., :2], rays[..., 2] = pixels, focals - barrels * np.square(pixels).sum(axis=-1) / focals
     before, after = rays / np.linalg.norm(rays, axis=-1, keepdims=True)
     left, _, right = np.linalg.svd(before.swapaxes(1, 2) @ after)
-    misses = np.linalg.norm(before @ left @ right - after, axis=-1)
-    return float((np.median(misses, axis=1) * _FOCAL_GUESSES).min())
+    return float(np.median(np.linalg.norm(before @ left @ right - after, axis=-1) * focals, axis=1).min())
 
 
 def _is_torn(model: Model, pair: Pair, overlap: Overlap) -> bool | None:

@@ -34,8 +34,15 @@ def map_incrementally(database: Path, threads: int) -> list[pycolmap.Reconstruct
 
 def _pieces(found: dict[int, pycolmap.Reconstruction]) -> list[pycolmap.Reconstruction]:
     for piece in found.values():
-        drop(piece, {index - 1 for index in piece.reg_image_ids() if piece.image(index).num_points3D < _MIN_POINTS})
+        drop(piece, {index - 1 for index in piece.reg_image_ids() if _is_doubtful(piece.image(index))})
     return sorted((piece for piece in found.values() if piece.num_reg_images()), key=lambda x: -x.num_reg_images())
+
+
+def _is_doubtful(image: pycolmap.Image) -> bool:
+    absurd_lens = image.camera.has_bogus_params(
+        min_focal_length_ratio=0.1, max_focal_length_ratio=50, max_extra_param=20
+    )
+    return bool(image.num_points3D < _MIN_POINTS or absurd_lens)
 
 
 def drop(piece: pycolmap.Reconstruction, shots: set[int]) -> None:

@@ -78,11 +78,7 @@ def solve(job: Job, progress: Progress) -> Solution:
     reachable = len(pairs.largest_group(matched, len(shots)))
     if reachable < _needed(shots):
         raise _unmatched(job, reachable)
-    cameras, pixels = matching.read_features(database)
-    centred = [
-        (xy - (c.width / 2, c.height / 2)) / max(c.width, c.height) for c, xy in zip(cameras, pixels, strict=True)
-    ]
-    if checks.stands_still({pair: geometry.inlier_matches for pair, geometry in matched.items()}, centred):
+    if _stands_still(database, matched):
         raise _no_depth(job)
 
     mapping.calibrate(database)
@@ -99,11 +95,11 @@ def solve(job: Job, progress: Progress) -> Solution:
     progress(Status("mapping", 1, f"{best.merit} of {len(shots)} images"))
 
     model = mapping.placed(piece)
+    reduction = np.mean([shots[index].size[0] / shot.camera.width for index, shot in model.items()])
     return Solution(
         cameras={index: model[index].camera.resized(*shots[index].size) for index in sorted(model)},
         points=np.array([point.xyz for point in piece.points3D.values()]),
-        error=piece.compute_mean_reprojection_error()
-        * float(np.mean([shots[i].size[0] / model[i].camera.width for i in model])),
+        error=piece.compute_mean_reprojection_error() * float(reduction),
         attempts=search.attempts,
         mended=search.tears,
         leaps=checks.leaps(model) if job.filmed else [],
@@ -123,6 +119,14 @@ def _match(job: Job, database: Path, progress: Progress) -> Geometries:
     if further := pairs.most_alike(across, _PARTNERS_OF_LONELY, tried):
         matching.match(database, further, job.threads, progress)
     return matching.read_geometries(database)
+
+
+def _stands_still(database: Path, matched: Geometries) -> bool:
+    """Asked before mapping, since a mapper makes up depths where there is no parallax."""
+    cameras, pixels = matching.read_features(database)
+    sizes = [np.array([camera.width, camera.height]) for camera in cameras]
+    centred = [(each - size / 2) / size.max() for each, size in zip(pixels, sizes, strict=True)]
+    return checks.stands_still({pair: geometry.inlier_matches for pair, geometry in matched.items()}, centred)
 
 
 def _needed(shots: Sequence[Shot]) -> float:
