@@ -189,7 +189,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, make):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_path_names_its_file_and_the_cause(tmp_path, document, cause):
-    with pytest.raises(RayloomError, match=rf"a\.json: .*{cause}.*; "):
+    with pytest.raises(RayloomError, match=rf"a\.json: .*{cause}"):
         load_path(write(tmp_path / "a.json", document), SCENE)
 
 

@@ -30,10 +30,13 @@ def write_heif(path, rgb, *, bits=8, primaries=1, curve=13, icc=None, quarter_tu
     planes = np.stack([luma, (rgb[..., 2] - luma) / 1.772, (rgb[..., 0] - luma) / 1.402]) * top
     planes[1:] += 2 ** (bits - 1)
     frame = av.VideoFrame(width, height, "yuv444p" if bits == 8 else "yuv444p10le")
+    frame.pts = 0
     for plane, values in zip(frame.planes, np.rint(planes).clip(0, top), strict=True):
         plane.update(values.astype(np.uint8 if bits == 8 else "<u2").tobytes())
     with av.open(video := io.BytesIO(), "w", "mp4") as container:
-        settings = f"lossless=1:log-level=none:range=full:colormatrix=6:colorprim={primaries}:transfer={curve}"
+        settings = (
+            f"lossless=1:bframes=0:log-level=none:range=full:colormatrix=6:colorprim={primaries}:transfer={curve}"
+        )
         stream = container.add_stream("libx265", options={"x265-params": settings})
         stream.width, stream.height, stream.pix_fmt = width, height, frame.format.name
         container.mux(stream.encode(frame) + stream.encode())

@@ -205,7 +205,7 @@ def test_a_flight_finds_the_order_of_shuffled_cameras(seed):
     np.testing.assert_allclose(steps * np.sign(steps[0]), 5, atol=0.2)
 
 
-@pytest.mark.parametrize("cameras", [INWARD["opposite"], INWARD["sphere"], around([0, 180], [0, 1])[1:3]])
+@pytest.mark.parametrize("cameras", [INWARD["opposite"], INWARD["sphere"], around([0, 180], [10])])
 def test_a_flight_goes_round_the_subject_and_keeps_it_in_view(cameras):
     path = fly_through(cameras)
     offsets = TARGET - places(path)

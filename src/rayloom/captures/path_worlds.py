@@ -82,7 +82,7 @@ def nerfstudio_world(path: Path, trained_on: Sequence[Camera], given: Path | Non
         saved, capture = (None, given) if "frames" in Keys.read(given).values else (given, capture)
     if saved:
         keys = Keys.read(saved)
-        log.info("%s is placed by %s", path, saved)
+        log.warning("%s is placed by %s", path, saved)
         return _after_import(World(keys.pose("transform"), keys.scale("scale")), capture, trained_on)
     source = capture or "the model's cameras"
     log.warning("%s has no dataparser_transforms.json near it; assuming nerfstudio's defaults for %s", path, source)
@@ -134,7 +134,7 @@ def _default_world(poses: Array, source: Path, *, turned: bool) -> World:
 def instant_ngp_world(path: Path, given: Path | None) -> World:
     """The unit cube, with its axes cycled."""
     if capture := given or _near(path, "transforms.json"):
-        log.info("%s is placed by %s", path, capture)
+        log.warning("%s is placed by %s", path, capture)
     else:
         log.warning("%s has no transforms.json near it; assuming instant-ngp's default scale and offset", path)
     keys = Keys.read(capture) if capture else Keys({}, str(path))

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rayloom.geometry.gaze import Array
 from rayloom.geometry.level import distances
@@ -37,7 +38,7 @@ def _nearest_first(costs: Array) -> list[int]:
     return order
 
 
-def _untangled(order: list[int], costs: Array) -> np.ndarray:
+def _untangled(order: list[int], costs: Array) -> NDArray[np.intp]:
     """Reverses stretches while that lowers the cost (2-opt). A point that is free to reach joins the two ends."""
     costs, tour = np.pad(costs, (0, 1)), np.array([len(order), *order, len(order)])
     for _ in range(_MOST_PASSES):
@@ -48,6 +49,8 @@ def _untangled(order: list[int], costs: Array) -> np.ndarray:
             last = first + int(changes.round(8).argmin())
             if changes[last - first] < costs[tour[first - 1], tour[first]] - 1e-8:
                 tour[first : last + 1] = tour[first : last + 1][::-1].copy()
+        ring = tour[1:-1]  # closed, it may be better cut elsewhere, which no single reversal does
+        tour[1:-1] = np.roll(ring, -int(costs[np.roll(ring, 1), ring].argmax()))
         if (tour == before).all():
             break
     return tour[1:-1]
