@@ -93,6 +93,7 @@ def pretend_gpu():
         patch.setattr(cuda, "capture", lambda launch_all, device: captured.append(launch_all) or launch_all)
         patch.setattr(cuda, "architecture", lambda device: 90)
         patch.setattr(cuda, "multiprocessors", lambda device: 132)
+        patch.setattr(devices, "memory", lambda device: 80 * 2**30)
         patch.setattr(devices, "_obstacle", lambda device: None)
         patch.setattr(torch.cuda, "current_device", lambda: 0)
         patch.setattr(torch.cuda, "synchronize", lambda device: None)

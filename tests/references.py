@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from rayloom.encodings.hash_grid import PRIMES
-from rayloom.scene.metrics import over_white, psnr
+from rayloom.scene.metrics import over_white, psnr, to_bytes
 
 
 def hash_encode(grid, table, positions):
@@ -48,3 +48,9 @@ def nearest_photograph_psnr(capture):
         nearest = min(capture.training, key=lambda other: ((other.camera.position - view.camera.position) ** 2).sum())
         scores.append(psnr(photograph(nearest), photograph(view)))
     return sum(scores) / len(scores)
+
+
+def held_out_psnr(scene, capture):
+    """Unlike `evaluate`, also from poses that were trained on."""
+    pictures = (to_bytes(scene.render(view.camera).rgb).cpu() for view in capture.held_out)
+    return sum(map(psnr, pictures, map(photograph, capture.held_out))) / len(capture.held_out)

@@ -5,13 +5,18 @@ import pytest
 import torch
 from PIL import Image
 
-from rayloom import Camera, RayloomError
+from rayloom import Camera, Capture, RayloomError
 from rayloom.geometry.rays import camera_rays
 from rayloom.synthetic.scenes import photograph
 from rayloom.training.bounds import Bounds
 from rayloom.training.photos import Photos
+from rayloom.training.placement import find_space
 
 CPU = torch.device("cpu")
+
+
+def space_of(views):
+    return find_space(Capture(views[0].image.parent, "test", tuple(views)), Bounds(Photos(views, CPU)))
 
 
 def surface_points(name, cameras):
@@ -25,7 +30,7 @@ def surface_points(name, cameras):
 
 def assert_holds_tightly(views, points):
     bounds = Bounds(Photos(views, CPU))
-    space = bounds.space()
+    space = bounds.object_space()
     cells, inside = bounds.possible_cells(space, 64)[0], space.normalise(points)
     assert space.bounded and np.abs(inside).max() < 1 and np.ptp(inside, axis=0).max() > 1
     assert cells[*((inside + 1) * 32).astype(int).T].all()
@@ -66,12 +71,12 @@ def test_one_wrong_pose_leaves_the_box_tight(still_life):
 @pytest.mark.parametrize("margin", [12, 32])
 def test_a_cropped_object_gets_no_sky(still_life, tmp_path, margin):
     views = list(changed(still_life.training, tmp_path, lambda pixels: pixels[margin:-margin, margin:-margin]))
-    space = Bounds(Photos(views, CPU)).space()
+    space = space_of(views)
     assert not space.sky and (space.boxes == 1 or margin > 12)
 
 
 def test_opaque_photographs_get_nested_boxes_and_a_sky(landscape):
-    space = Bounds(Photos(landscape.training, CPU)).space()
+    space = space_of(landscape.training)
     assert space.sky and space.radius * 2 ** (space.boxes - 1) > 50 and 1 < space.radius < 3.6
 
 
@@ -82,23 +87,17 @@ def test_wholly_transparent_photographs_are_refused(still_life, tmp_path):
         Bounds(Photos(views, CPU))
 
 
-def test_too_many_pixels_are_refused_before_any_is_read(still_life):
-    views = [dataclasses.replace(view, camera=view.camera.resized(9000, 9000)) for view in still_life.training]
-    with pytest.raises(RayloomError, match="--downscale"):
-        Photos(views, CPU)
-
-
 @pytest.mark.parametrize("margin", [(0, 0, 0, 0), (0, 0, 0, 255)])
 def test_a_margin_left_by_undistortion_is_no_backdrop(landscape, tmp_path, margin):
     def frame(pixels):
         pixels[:3] = pixels[-3:] = pixels[:, :3] = pixels[:, -3:] = margin
         return pixels
 
-    assert Bounds(Photos(list(changed(landscape.training, tmp_path, frame)), CPU)).space().boxes > 1
+    assert space_of(list(changed(landscape.training, tmp_path, frame))).boxes > 1
 
 
 def test_a_masked_sky_does_not_cut_off_the_ground(landscape, tmp_path):
     skies = iter([np.isnan(photograph("landscape", view.camera)[1]) for view in landscape.training])
     views = list(changed(landscape.training, tmp_path, lambda pixels: pixels * ~next(skies)[..., None]))
-    space = Bounds(Photos(views, CPU)).space()
+    space = space_of(views)
     assert space.boxes > 1 and not space.sky

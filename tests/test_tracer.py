@@ -103,7 +103,7 @@ def test_backgrounds_blend_with_what_is_left():
 class Fused:
     """One traced batch of a small random hash field, and its backward pass."""
 
-    def __init__(self, device, distortion):
+    def __init__(self, device, distortion=0.0, depth=0.0, near=0.0):
         settings = Settings(levels=4, log2_entries=10, coarsest=4, finest=24, width=32)
         self.network, grid = settings.network(), settings.hash_grid()
         self.field = HashField(settings, Space(), torch.randn(grid.shape) / 2, self.network.initial_weights(), device)
@@ -114,15 +114,21 @@ class Fused:
         for buffer, column in zip(self.tracer.batch.rays, self.rays, strict=True):
             buffer.copy_(column)
         self.tracer.ray_span[1] = 120
+        self.measured, self.near = (
+            (2 + 2 * torch.rand(120, device=device)) * (torch.arange(120) % 3 > 0).to(device),
+            near,
+        )
         self.tracer.trace()
         self.d_pixels = Blend(torch.randn(120, 3, device=device), torch.randn(120, device=device))
-        self.distortion = torch.full((120,), distortion, device=device)
+        self.regularisers = torch.tensor([(distortion, depth, each) for each in self.measured.tolist()], device=device)
 
     def gradients(self, worth, seed=0):
-        batch, device = self.tracer.batch, self.distortion.device
+        batch, device = self.tracer.batch, self.measured.device
         found, seed = SampleGradients.zeros(8192, 3, device), torch.tensor([seed], dtype=torch.int32, device=device)
-        shaping = Shaping(torch.tensor([worth], device=device), 0.0, 1.0, batch.scouts)
-        backward_through_runs(batch.runs_used, batch, self.d_pixels, self.distortion, seed, shaping, found)
+        shaping = Shaping(
+            torch.tensor([worth], device=device), 0.0, 1.0, batch.scouts, torch.tensor([self.near], device=device)
+        )
+        backward_through_runs(batch.runs_used, batch, self.d_pixels, self.regularisers, seed, shaping, found)
         self.tracer.shader.backward(found)
         self.field.collect([(self.tracer.shader, found)])
         result = [parameter.gradient.float().clone() for parameter in self.field.parameters]
@@ -139,19 +145,23 @@ class Fused:
             result = sum(values[b.source] @ b.of(weights).T for b in self.network.blocks if b.target == value)
             values.append(result.relu() if layer.relu else result)
         density, colour = values[3][:, 0].exp(), values[-1].sigmoid()
-        pixels = composite(density, colour, samples)
+        damping = (samples.distance / self.near).clamp(max=1) ** 2
+        damped = [torch.lerp(each.detach(), each, by) for each, by in ((density, damping), (colour, damping[:, None]))]
+        pixels = composite(*damped, samples)
         loss = (pixels.colour * self.d_pixels.colour).sum() - (pixels.opacity * self.d_pixels.transmittance).sum()
-        for ray in zip(
-            *(each.split(samples.count.tolist()) for each in (density, samples.step, samples.distance)), strict=True
-        ):
+        by_ray = (each.split(samples.count.tolist()) for each in (density, samples.step, samples.distance))
+        for *ray, (distortion, depth, measured) in zip(*by_ray, self.regularisers, strict=True):
             w, s, length = references.weights(*ray[:2]), ray[2] / (ray[2] + 2), 2 * ray[1] / (ray[2] + 2) ** 2
-            loss = loss + self.distortion[0] * (w @ (s - s[:, None]).abs() @ w + (w * w * length).sum() / 3)
+            loss = loss + distortion * (w @ (s - s[:, None]).abs() @ w + (w * w * length).sum() / 3)
+            costs = torch.where(ray[2] < measured, (ray[0] * ray[1]).log1p(), 1 - (-ray[0] * ray[1]).exp())
+            votes = ((measured - ray[2]) / (0.01 * measured)).clamp(-1, 1) * (ray[2] < 1.1 * measured)
+            loss = loss + depth * (votes * (1 - w.cumsum(0) + w).detach()) @ costs
         return pixels.colour, torch.autograd.grad(loss, (table, weights))
 
 
-@pytest.mark.parametrize("distortion", [0.0, 300.0])
-def test_the_fused_step_has_the_gradient_of_autograd(device, distortion):
-    fused = Fused(device, distortion)
+@pytest.mark.parametrize("shaping", [{}, {"distortion": 300.0}, {"depth": 3.0}, {"near": 4.0}], ids=str)
+def test_the_fused_step_has_the_gradient_of_autograd(device, shaping):
+    fused = Fused(device, **shaping)
     colour, expected = fused.reference()
     torch.testing.assert_close(fused.tracer.batch.pixels.colour, colour, atol=5e-3, rtol=0)
     for actual, wanted in zip(fused.gradients(worth=1e-20)[0], expected, strict=True):
@@ -159,7 +169,7 @@ def test_the_fused_step_has_the_gradient_of_autograd(device, distortion):
 
 
 def test_roulette_drops_samples_but_not_gradient(device):
-    fused = Fused(device, 0.0)
+    fused = Fused(device)
     (_, whole), everything = fused.gradients(worth=1e-20)
     draws = [fused.gradients(worth=0.15, seed=seed) for seed in range(200)]
     assert max(kept for _, kept in draws) < 0.6 * everything

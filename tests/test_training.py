@@ -111,7 +111,7 @@ def test_an_object_before_a_plain_backdrop_needs_no_alpha_channel(wire, tmp_path
         picture = Image.alpha_composite(Image.new("RGBA", (400, 400), backdrop), Image.fromarray(view.read()))
         picture.convert("RGB").save(opaque.image, quality=95, subsampling=0)
     capture = dataclasses.replace(wire, views=tuple(views))
-    scene = rayloom.train(capture, steps=1000)
+    scene = rayloom.train(capture, steps=2500 if backdrop == "black" else 1000)  # a sigmoid leaves black slowly
     assert scene.space.sky and scene.space.boxes == 1 and wire_found(scene, capture) > 0.9
     assert rayloom.evaluate(scene, capture).psnr > 35
 

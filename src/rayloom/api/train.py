@@ -6,9 +6,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rayloom.api.captures import open_capture, reopen_capture
 from rayloom.api.evaluate import unseen
 from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
 from rayloom.captures.capture import Capture, View
+from rayloom.captures.folds import fold_notes
 from rayloom.compute import devices, threads
 from rayloom.errors import DivergedError, RayloomError
 from rayloom.files import check_free, remove_leftovers
@@ -17,7 +19,9 @@ from rayloom.scene.scene import History, Scene
 from rayloom.training.bounds import Bounds
 from rayloom.training.checkpoint import Checkpoint, checkpoint_path, write_checkpoint
 from rayloom.training.loop import Loop, deferred_interrupt
+from rayloom.training.memory import fitted
 from rayloom.training.photos import Photos
+from rayloom.training.placement import describe, find_space
 from rayloom.training.settings import checked
 from rayloom.training.stages import MAX_SEED, Budget, Job
 
@@ -33,8 +37,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 def train(
-    capture: Capture,
+    capture: Capture | FilePath,
     *,
+    downscale: float = 1,
+    hold_out: int | None = None,
     method: str = "ngp",
     seconds: float | None = None,
     steps: int | None = None,
@@ -49,6 +55,8 @@ def train(
     """Trains on the capture's views that are not held out.
 
     Args:
+        capture: or its path. A video or a folder of photographs has its poses recovered first.
+        downscale, hold_out: as `Capture.downscaled` and `Capture.holding_out`.
         seconds, steps: the budget, which the schedule adapts to. Seconds count optimisation only. With neither, it
             suits the device and the capture.
         settings: changes to the method's defaults.
@@ -70,11 +78,18 @@ def train(
         raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
     model = None if output is None else Path(output)
     saved = _checkpoint_to_resume(model, resume=resume, force=force)
-    if model and resume and saved is None and model.exists():
-        return _already_finished(model, capture, where)
+    finished = model if model and resume and saved is None and model.exists() else None
+    if isinstance(capture, Capture):
+        told = capture.notes
+    else:
+        capture, told = reopen_capture(capture) if saved or finished else open_capture(capture, progress=progress), ()
+    capture = capture.downscaled(downscale) if hold_out is None else capture.downscaled(downscale).holding_out(hold_out)
+    _tell_notes(capture, told, method)
+    if finished:
+        return _already_finished(finished, capture, where)
 
     with threads.exclusive():
-        views = saved.views_in(capture) if saved else capture.training
+        views = saved.views_in(capture) if saved else fitted(capture.training, where)
         if not views:
             raise RayloomError(f"{capture.source}: all of its images are held out; leave some to train on")
         photos = Photos(views, where, progress)
@@ -84,9 +99,17 @@ def train(
                 log.warning("resuming with the budget (%s) and the settings that training began with", saved.budget)
             loop, job = _resume(saved, photos)
         else:
-            loop, job = _begin(method, changes, photos, budget, seed)
+            loop, job = _begin(method, changes, capture, photos, budget, seed)
         progress(Status("preparing", 1))
         return _run(loop, job, views, model, progress)
+
+
+def _tell_notes(capture: Capture, told: Sequence[str], method: str) -> None:
+    capture.points()  # adds a note if they are damaged
+    for note in (*capture.notes[len(told) :], *fold_notes(capture.views)):
+        log.warning("%s", note)
+    if len({view.time for view in capture.training}) > 1:
+        log.warning("the frames have times, but %s learns one still scene: whatever moves will be blurred", method)
 
 
 def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> Checkpoint | None:
@@ -118,9 +141,12 @@ def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
     return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
 
 
-def _begin(name: str, changes: dict[str, float], photos: Photos, budget: Budget | None, seed: int) -> tuple[Loop, Job]:
+def _begin(
+    name: str, changes: dict[str, float], capture: Capture, photos: Photos, budget: Budget | None, seed: int
+) -> tuple[Loop, Job]:
     method, bounds = find_method(name), Bounds(photos)
-    space = bounds.space()
+    space = find_space(capture, bounds)
+    log.info("%s", describe(space))
     job = Job(photos, bounds, space, budget or _default_budget(photos, bounded=space.bounded), seed)
     scene = method.create(History(name, dataclasses.asdict(method.defaults(job)) | changes, photos.cameras), job)
     return Loop(scene, method.stages(scene, job), job.budget), job

@@ -17,6 +17,7 @@ from rayloom.captures.resampling import SourceLens
 from rayloom.captures.resizing import resized
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
+from rayloom.geometry.lenses import valid_pixels
 
 Colour = tuple[int, int, int]
 
@@ -65,6 +66,11 @@ class View:
         for mask in self.masks:
             kept &= mask.read(self._size)
         return self.source_lens.resample_mask(kept, self.camera) if self.source_lens else kept
+
+    def usable_pixels(self) -> NDArray[np.bool_] | None:
+        """(height, width), false under a mask and beyond a fisheye's rim. None if every pixel counts."""
+        masks = [mask for mask in (self.read_mask(), valid_pixels(self.camera)) if mask is not None]
+        return np.logical_and.reduce(masks) if masks else None
 
     def read_depth(self) -> NDArray[np.float32] | None:
         """(height, width) in the capture's units, NaN where unknown. As rendered depth is, it is along the optical

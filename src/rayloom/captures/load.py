@@ -78,6 +78,11 @@ def load_cameras(path: str | PathLike[str]) -> list[Camera]:
     return cameras_of(read(entry))
 
 
+def may_be_capture(path: Path) -> bool:
+    """By its name alone."""
+    return path.is_dir() or path.suffix.lower() in (*_READERS, *VIDEO_SUFFIXES, ".txt") or path.name in colmap.FILES
+
+
 def _recognise(path: Path) -> list[tuple[_Reader, Path]]:
     """The readers that `path` suits, each with the entry to read; there is at least one."""
     try:

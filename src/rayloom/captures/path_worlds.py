@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayloom.captures import checks
-from rayloom.captures.transforms_file import FLIP_Y_AND_Z, _read_json, read_entries
+from rayloom.captures.transforms_file import FLIP_Y_AND_Z, read_entries, read_json
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.gaze import poses_of
@@ -52,7 +52,7 @@ class Keys(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "Keys":
-        return cls.of(_read_json(path), path)
+        return cls.of(read_json(path), path)
 
     def array(self, key: str, *shapes: tuple[int, ...], default: float | None = None) -> Array:
         if (value := self.values.get(key, default)) is None:

@@ -170,7 +170,7 @@ class Entry:
 
 def read_entries(path: Path) -> list[Entry]:
     """The frames of a transforms file in its own order; there is at least one."""
-    document = _read_json(path)
+    document = read_json(path)
     frames = document.get("frames") if isinstance(document, dict) else None
     if not isinstance(frames, list) or not frames or not all(isinstance(frame, dict) for frame in frames):
         raise RayloomError(f'{path}: has no list of "frames"; give a transforms file with one object for each camera')
@@ -178,7 +178,7 @@ def read_entries(path: Path) -> list[Entry]:
     return [Entry(path, index, ChainMap(frame, document)) for index, frame in enumerate(frames)]
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     def without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys: dict[str, Any] = {}
         for key, value in pairs:

@@ -4,6 +4,7 @@ import importlib.util
 import platform
 from pathlib import Path
 
+import psutil
 import torch
 
 from rayloom.compute import cpu, cuda, threads
@@ -49,6 +50,11 @@ def describe(device: torch.device) -> str:
     if is_gpu(device):
         return f"{torch.cuda.get_device_name(device)} (sm_{cuda.architecture(device)})"
     return f"{platform.machine()} {cpu.host().name}, {threads.count()} threads"
+
+
+def memory(device: torch.device) -> int:
+    """All of the device's bytes, whether free or not."""
+    return torch.cuda.get_device_properties(device).total_memory if is_gpu(device) else psutil.virtual_memory().total
 
 
 def is_gpu(device: torch.device) -> bool:

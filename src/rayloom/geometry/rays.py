@@ -11,7 +11,6 @@ from rayloom.compute.language import Buffer, Vector, dot, function, maximum, sqr
 from rayloom.geometry.cameras import LENSES, Camera
 from rayloom.geometry.lenses import (
     coefficients,
-    distorted,
     equirectangular_point,
     equirectangular_ray,
     fisheye_point,
@@ -81,12 +80,6 @@ class CameraTable(NamedTuple):
         together = torch.from_numpy(np.concatenate(columns)).to(device)  # one transfer
         parts = [part.view(len(cameras), -1) for part in together.split([len(column) for column in columns])]
         return cls._make([*parts, any(camera.lens != "perspective" for camera in cameras)])
-
-
-@function
-def distort(cameras: CameraTable, view: int, point: Vector) -> Vector:
-    """A perspective lens's distortion, on the plane z = 1."""
-    return distorted(cameras.radial[view], cameras.tangential[view], point)
 
 
 @function

@@ -1,6 +1,7 @@
 """The normalised space that scenes live in."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from rayloom.compute.language import Vector, absolute, function, largest
 
 MAX_BOXES = 8
+
+Kind = Literal["object", "surround", "room", "forward-facing", "aerial"]
 
 
 @dataclass(frozen=True)
@@ -17,12 +20,14 @@ class Space:
     Attributes:
         centre, radius: the inner box's middle and half-width, in the user's coordinates.
         sky: whether rays that leave the last box meet a sky, or nothing.
+        kind: the sort of capture that it was chosen for.
     """
 
     centre: tuple[float, float, float] = (0.0, 0.0, 0.0)
     radius: float = 1.0
     boxes: int = 1
     sky: bool = False
+    kind: Kind = "object"
 
     def __post_init__(self) -> None:
         if not (len(self.centre) == 3 and np.isfinite([*self.centre, self.radius]).all() and self.radius > 0):

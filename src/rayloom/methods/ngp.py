@@ -24,7 +24,8 @@ from rayloom.training.bounds import pixels_across
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage
-from rayloom.training.volume_trainer import VolumeSettings, VolumeTrainer
+from rayloom.training.volume_settings import VolumeSettings
+from rayloom.training.volume_trainer import VolumeTrainer
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.tracer_gradient import SampleGradients
 from rayloom.volume.volume_scene import VolumeScene
@@ -163,6 +164,9 @@ def _defaults(job: Job) -> Settings:
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
         distortion=0.03 if not bounded else 0.0 if job.space.sky else 0.1,  # before a sky, it costs thin parts
+        damping=0.0 if bounded else 0.75,
+        exposure=0.04 if bounded else base.exposure,  # an object's sheen changes its brightness as a whole
+        poses=0.0 if len(job.photos.depth) else base.poses,  # colour would pull the depth maps out of line
         log2_entries=19 if gpu else 16 + sum(length > mark for mark in (0.4, 6, 25)),  # a CPU's cache is the limit
         coarsest=32 if bounded and finest > 256 else 16,
         finest=max(round(finest), 32) * (1 if job.space.bounded else 2),  # contraction halves the inner box

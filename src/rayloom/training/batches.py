@@ -8,11 +8,15 @@ from rayloom.compute.devices import compact_float
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import (
     Buffer,
+    Vector,
     arange,
     clamp,
     dot,
+    function,
+    minimum,
     prefetch,
     running_sums,
+    select,
     sqrt,
     to_float,
     to_int,
@@ -21,21 +25,27 @@ from rayloom.compute.language import (
     vector,
     xyz,
 )
-from rayloom.geometry.rays import CameraTable, Rays, aim
+from rayloom.geometry.cameras import LENSES
+from rayloom.geometry.rays import CameraTable, aim
 from rayloom.geometry.space import Space
 from rayloom.scene.protocols import Pixels
-from rayloom.training.photos import Layout, Photos, pixel_index, tile_corner
+from rayloom.training.passers import Suspicion, is_passer_by, note_ray
+from rayloom.training.photos import IGNORED, Layout, Photos, pixel_index, tile_corner
 from rayloom.volume.compositing import Blend
-from rayloom.volume.tracer import DROPPED
+from rayloom.volume.tracer import DROPPED, Batch
 
 LOSS_SCALE = 64.0  # keeps gradients in the middle of float16's range
 
+_PERSPECTIVE = float(LENSES.index("perspective"))
 _CANDIDATES = 16
 _RAYS_PER_VIEW = 4  # neighbours in a batch share a photograph, whose errors are then in the cache
 _FIRST_ERROR, _TYPICAL_ERROR, _LEAST_ERROR = 0.1, 0.02, 0.002
+_NEVER = -0.99 * _LEAST_ERROR  # the error of a masked tile
 _ERROR_UPDATE = 0.3
 _SCOUT_SHARE = 0.5
 _HUBER = 0.3
+_PASSER_BY_WEIGHT = 0.02
+_BRIGHTEST = 0.98  # a channel above this may have been clipped
 _DARKEST = 0.3 / 255  # it still rounds to 0; chasing 0 or 1 itself would drive a sigmoid to where it cannot learn
 
 
@@ -46,43 +56,54 @@ class Source(NamedTuple):
     pixels: Buffer
     errors: Buffer  # each tile's recent error
     scout_error: Buffer  # (1,) of the rays from tiles with more error than this, some are scouts
-    distortion: Buffer  # (1,) the weight of the distortion loss
+    regularisers: Buffer  # (1, 2) the weights of the distortion loss and the depth loss
+    gains: Buffer  # (views, 3) how much brighter than the scene each photograph is
+    suspicion: Suspicion
+    has_depth: bool
+    depth: Buffer
+    depth_unit: float
 
     @classmethod
     def of(cls, photos: Photos, space: Space) -> "Source":
-        errors = torch.where(photos.covered, _FIRST_ERROR, _FIRST_ERROR / 10).to(compact_float(photos.device))
-        cameras = CameraTable.of(photos.cameras, space, photos.device)
-        scout_error, distortion = torch.ones(1, device=photos.device), torch.zeros(1, device=photos.device)
-        return cls(cameras, photos.layout, len(photos.cameras), photos.pixels, errors, scout_error, distortion)
+        errors = torch.where(photos.covered, _FIRST_ERROR, _FIRST_ERROR / 10).masked_fill_(photos.masked, _NEVER)
+        device, views = photos.device, len(photos.cameras)
+        return cls(
+            cameras=CameraTable.of(photos.cameras, space, device),
+            layout=photos.layout,
+            views=views,
+            pixels=photos.pixels,
+            errors=errors.to(compact_float(device)),
+            scout_error=torch.ones(1, device=device),
+            regularisers=torch.zeros(1, 2, device=device),
+            gains=torch.ones(views, 3, device=device),
+            suspicion=Suspicion.none(views, device),
+            has_depth=len(photos.depth) > 0,
+            depth=photos.depth,
+            depth_unit=photos.depth_unit / space.radius,
+        )
 
 
 class Targets(NamedTuple):
     """For each drawn ray."""
 
+    place: Buffer  # view, column, row
     pixel: Buffer
     tile: Buffer
-    error: Buffer
-    d_distortion: Buffer
+    passing: Buffer  # whether it seems to show a passer-by
+    error: Buffer  # its own; negative if it was dropped
+    regularisers: Buffer  # the weights of the distortion loss and the depth loss, and the measured distance
     backdrop: Buffer  # random, so that transparent pixels can be matched only by empty space
     tally: Buffer  # its weight in an unbiased mean over pixels, and its squared error times that
 
     @classmethod
     def zeros(cls, count: int, device: torch.device) -> "Targets":
-        pixel, tile = (torch.zeros(count, dtype=torch.int32, device=device) for _ in range(2))
-        floats = [torch.zeros(count, *shape, device=device) for shape in ((), (), (3,), (2,))]
-        return cls(pixel, tile, *floats)
+        integers = [torch.zeros(count, *shape, dtype=torch.int32, device=device) for shape in ((3,), (), (), ())]
+        floats = [torch.zeros(count, *shape, device=device) for shape in ((), (3,), (3,), (2,))]
+        return cls(*integers, *floats)
 
 
 @kernel
-def draw_rays(
-    ray: int,
-    source: Source,
-    seed: Buffer,
-    rays: Rays,
-    jitter: Buffer,
-    scouts: Buffer,
-    targets: Targets,
-) -> None:
+def draw_rays(ray: int, source: Source, seed: Buffer, batch: Batch, targets: Targets) -> None:
     """Keeps one of several random tiles of one photograph, in proportion to its error; this needs no tables."""
     chance, layout = uniform(seed[0], ray, arange(8)), source.layout
     view = to_int(uniform(seed[0], -1 - ray // _RAYS_PER_VIEW, arange(1)).x * to_float(source.views))
@@ -93,33 +114,57 @@ def draw_rays(
     chosen = min(total(sums < chance[0] * sums[_CANDIDATES - 1]), _CANDIDATES - 1)
     corner, extent = tile_corner(layout, view, candidates[chosen])
     pixel = corner + to_int(vector(chance[1], chance[2]) * extent)
-    aim(rays, ray, source.cameras, view, pixel)
+    aim(batch.rays, ray, source.cameras, view, pixel)
     targets.pixel[ray], targets.tile[ray] = pixel_index(layout, view, pixel), first + candidates[chosen]
+    targets.place[ray] = vector(view, pixel)
     prefetch(source.pixels, targets.pixel[ray])
-    jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
+    if source.has_depth:
+        along_axis = dot(batch.rays.direction[ray], source.cameras.forward[view])
+        if source.cameras.wide and source.cameras.lens[view].x != _PERSPECTIVE:
+            along_axis = 1.0
+        targets.regularisers[ray, 2] = source.depth[targets.pixel[ray]] * source.depth_unit / along_axis
+    batch.jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
     # Where the picture stays wrong, a part may have been pruned. Only a ray that ignores the pruning can bring it back.
-    scouts[ray] = errors[chosen] > source.scout_error[0] and chance[7] < _SCOUT_SHARE
+    batch.scouts[ray] = errors[chosen] > source.scout_error[0] and chance[7] < _SCOUT_SHARE
     targets.tally[ray] = vector(sums[_CANDIDATES - 1] / (to_float(_CANDIDATES) * errors[chosen]), 0.0)
+
+
+@function
+def _place_in_view(source: Source, place: Vector) -> Vector:
+    return (vector(place.y, place.z) + 0.5) / source.layout.size[place.x]
 
 
 @kernel
 def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels: Blend) -> None:
     """The gradient of the Huber loss. A tile that is drawn more often counts for less, by the root of that."""
     light, backdrop, known = pixels.transmittance[ray], targets.backdrop[ray], source.errors[targets.tile[ray]]
-    if light == DROPPED:
-        targets.error[ray], targets.tally[ray] = known, 0.0
+    stored, gain = source.pixels[targets.pixel[ray]], source.gains[targets.place[ray].x]
+    if light == DROPPED or stored.w == IGNORED:
+        targets.error[ray], targets.tally[ray], pixels.transmittance[ray] = -1.0, 0.0, DROPPED
         return
-    seen = source.pixels[targets.pixel[ray]] / 255.0
-    error = pixels.colour[ray] - seen.w * clamp(xyz(seen), _DARKEST, 1.0 - _DARKEST) + (light + seen.w - 1.0) * backdrop
-    slope = clamp(error, -_HUBER, _HUBER) * (LOSS_SCALE * sqrt(_TYPICAL_ERROR / (known + _LEAST_ERROR)))
+    seen = stored / 255.0
+    wanted = seen.w * clamp(xyz(seen) / gain, _DARKEST, 1.0 - _DARKEST)
+    error = pixels.colour[ray] - wanted + (light + seen.w - 1.0) * backdrop
+    if seen.w == 1.0:  # a clipped channel only says that the scene is at least so bright
+        error = select((xyz(seen) > _BRIGHTEST) & (gain > 1.02), minimum(error, 0.0), error)
+    squared, place = dot(error, error) / 3.0, targets.place[ray]
+    targets.error[ray] = miss = clamp(sqrt(squared), 0.0, 1.0)
+    targets.passing[ray] = passing = is_passer_by(source.suspicion, place.x, _place_in_view(source, place), miss)
+    weight = LOSS_SCALE * sqrt(_TYPICAL_ERROR / (known + _LEAST_ERROR)) * (_PASSER_BY_WEIGHT if passing else 1.0)
+    slope = clamp(error, -_HUBER, _HUBER) * weight
     d_pixels.colour[ray], d_pixels.transmittance[ray] = slope, dot(slope, backdrop)
     # A thin part begins as a faint layer in front of something else, which the distortion loss would wipe out.
-    targets.d_distortion[ray] = 0.0 if known > source.scout_error[0] else LOSS_SCALE * source.distortion[0]
-    squared = dot(error, error) / 3.0
-    targets.error[ray] = known + _ERROR_UPDATE * (clamp(sqrt(squared), 0.0, 1.0) - known)
+    spared = vector(0.0 if known > source.scout_error[0] else 1.0, 1.0)
+    targets.regularisers[ray] = vector(LOSS_SCALE * source.regularisers[0] * spared, targets.regularisers[ray, 2])
     targets.tally[ray, 1] = targets.tally[ray, 0] * squared
 
 
 @kernel
 def remember_errors(ray: int, source: Source, targets: Targets) -> None:
-    source.errors[targets.tile[ray]] = targets.error[ray]
+    error, tile, place = targets.error[ray], targets.tile[ray], targets.place[ray]
+    if error < 0.0:
+        return
+    note_ray(source.suspicion, place.x, _place_in_view(source, place), error)
+    if targets.passing[ray]:  # it should draw no more rays than others do
+        error = 0.5 * source.suspicion.tolerance[0]
+    source.errors[tile] += _ERROR_UPDATE * (error - source.errors[tile])

@@ -18,20 +18,19 @@ from rayloom.compute.language import (
     dot,
     function,
     largest,
+    sqrt,
     to_float,
     to_int,
     total,
     vector,
 )
 from rayloom.errors import RayloomError
-from rayloom.geometry.paths import focus
-from rayloom.geometry.rays import CameraTable, Rays, aim, distort
+from rayloom.geometry.gaze import focus
+from rayloom.geometry.rays import CameraTable, Rays, aim, project
 from rayloom.geometry.space import Space
 from rayloom.training.photos import TILE, Layout, Photos, pixel_index, shows_something
 from rayloom.volume.occupancy import cell_centres, outside_smaller_boxes
 
-_OPEN_BOXES = 6
-_INNER_SHARE = 0.6  # of the cameras' distance from what they look at: about what they frame
 _SEARCH_RESOLUTION, _SEARCH_PASSES = 48, 3
 
 # The share of photographs that may wrongly call a place empty: by a faulty mask, or by the backdrop's own colour.
@@ -73,15 +72,13 @@ def count_views(
     seen, empty = 0, 0
     for view in range(silhouettes.views):
         offset = centre - cameras.position[view]
-        depth = dot(offset, cameras.forward[view])
-        if depth <= reach:
+        distance = sqrt(dot(offset, offset))
+        if (distance if cameras.wide else dot(offset, cameras.forward[view])) <= reach:
             continue
-        point = vector(dot(offset, cameras.right[view]), dot(offset, cameras.down[view])) / depth
-        focal, principal, size = cameras.focal[view], cameras.principal[view], cameras.size[view]
-        radius = focal * (1.0 + 0.5 * point * point) * (reach / (depth - reach))
-        if largest(absolute(point * focal + principal - 0.5 * size) - 0.75 * size - radius) > 0.0:
-            continue  # so far outside that the lens's polynomial could fold it back in
-        pixel = distort(cameras, view, point) * focal + principal
+        pixel, pixels_per_radian, visible = project(cameras, view, offset)
+        if not visible:
+            continue
+        size, radius = cameras.size[view], pixels_per_radian * (reach / (distance - reach))
         if largest(absolute(pixel - 0.5 * size) - 0.5 * size - radius) > 0.0:
             continue
         if silhouettes.mistakes >= silhouettes.views or is_covered(silhouettes, view, pixel - radius, pixel + radius):
@@ -122,8 +119,10 @@ class Bounds:
 
     def __init__(self, photos: Photos) -> None:
         self.photos, views, covered = photos, len(photos.cameras), photos.covered
-        if not covered.any():
-            raise RayloomError("every training photograph is wholly transparent or of one colour; check the images")
+        if not (covered & ~photos.masked).any():
+            raise RayloomError(
+                "every training photograph is wholly transparent, masked or of one colour; check the images"
+            )
         plain = bool(photos.backdrop.any())
         self.sky = not photos.transparent
         if plain or photos.transparent:
@@ -134,14 +133,13 @@ class Bounds:
             table, mistakes = torch.zeros(1, dtype=torch.int32, device=photos.device), views
         self._silhouettes = Silhouettes(photos.layout, table, views, mistakes)
 
-    def space(self) -> Space:
-        """A tight box around an object, and otherwise nested boxes. There is a sky unless the backdrop is clear."""
+    def object_space(self) -> Space | None:
+        """A tight box, if the photographs show an object with nothing around it."""
+        if not self.photos.is_object:
+            return None
         centre = focus(self.photos.cameras)
         distances = [float(np.linalg.norm(camera.position - centre)) for camera in self.photos.cameras]
-        around_cameras = Space(tuple(centre.tolist()), 2 * max(distances), sky=self.sky)
-        if self.photos.is_object and (box := self._shrink(around_cameras)):
-            return box
-        return replace(around_cameras, radius=_INNER_SHARE * float(np.median(distances)), boxes=_OPEN_BOXES)
+        return self._shrink(Space(tuple(centre.tolist()), 2 * max(distances), sky=self.sky))
 
     def possible_cells(self, space: Space, side: int) -> Tensor:
         """(boxes, side, side, side), true where something may be."""

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rayloom.captures.capture import View
-from rayloom.compute import threads
+from rayloom.compute import devices, threads
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, function, largest, minimum, vector
-from rayloom.errors import RayloomError
 from rayloom.progress import Progress, Status, silent
 
 TILE = 8  # pixels are grouped in squares of this side
-MAX_PIXELS = 2**31
+IGNORED = 1  # the alpha of a pixel that is masked
 
+_MASKED = 2
+_FARTHEST = 1e4  # times the typical depth; renderers write such values for the sky
 _TRANSPARENT_SHARE, _ALPHA_STRIDE = 0.01, 101
 _CLEAR_SIDE, _MOVING_EDGE = 0.1, 0.02  # a cropped object leaves some of each side clear, and not always the same part
 _PLAIN = 4  # how far from a plain backdrop its pixels may be, of 255: what JPEG leaves
@@ -47,17 +49,34 @@ def pixel_index(layout: Layout, view: int, pixel: Vector) -> int:
 
 @function
 def shows_something(pixel: Vector, backdrop: Vector) -> bool:
-    return pixel.w > 0 and largest(absolute(pixel - backdrop)) > (_PLAIN if backdrop.w > 0 else 0)
+    return pixel.w > IGNORED and largest(absolute(pixel - backdrop)) > (_PLAIN if backdrop.w > 0 else 0)
 
 
 @kernel
-def find_coverage(tile: int, layout: Layout, view: int, pixels: Buffer, backdrop: Buffer, covered: Buffer) -> None:
+def find_coverage(tile: int, layout: Layout, view: int, pixels: Buffer, backdrop: Buffer, contents: Buffer) -> None:
     corner, extent = tile_corner(layout, view, tile)
-    found = False
+    found, masked = False, 0
     for row in range(extent.y):
         for column in range(extent.x):
-            found |= shows_something(pixels[pixel_index(layout, view, corner + vector(column, row))], backdrop[0])
-    covered[layout.first_tile[view] + tile] = found
+            pixel = pixels[pixel_index(layout, view, corner + vector(column, row))]
+            found |= shows_something(pixel, backdrop[0])
+            masked += 1 if pixel.w == IGNORED else 0
+    contents[layout.first_tile[view] + tile] = _MASKED if masked == extent.x * extent.y else 1 if found or masked else 0
+
+
+def _read(view: View) -> Tensor:
+    rgba = np.require(view.read(), requirements=("C", "W"))
+    alpha = rgba[..., 3]
+    if alpha.min() <= IGNORED:
+        alpha[alpha == IGNORED] = 0
+    if (usable := view.usable_pixels()) is not None:
+        alpha[~usable] = IGNORED
+    return torch.from_numpy(rgba).view(-1, 4)
+
+
+def _typical_depth(views: Sequence[View]) -> float:
+    known = (depth[depth > 0] for view in views if (depth := view.read_depth()) is not None)
+    return next((float(np.median(values)) for values in known if len(values)), 1.0)
 
 
 def _border(image: Tensor) -> Tensor:
@@ -70,9 +89,11 @@ class Photos:
     """All photographs in one buffer, so that a step costs the same however many there are.
 
     Attributes:
-        pixels: (pixels, 4) uint8, sRGB with straight alpha.
+        pixels: (pixels, 4) uint8, sRGB with straight alpha, which is `IGNORED` under a mask.
+        depth: (pixels,) in multiples of `depth_unit`, and zero where unknown; empty if no view has any.
         backdrop: (1, 4) uint8, the plain colour behind an object; all zero if it is transparent, or there is none.
-        covered: (tiles,) bool, whether a tile shows anything but that.
+        covered: (tiles,) bool, whether a tile may show anything but that.
+        masked: (tiles,) bool, whether all of it is ignored.
         transparent: whether more than a few specks are.
         is_object: whether they show a thing with nothing around it.
     """
@@ -82,24 +103,29 @@ class Photos:
         size = torch.tensor([(camera.width, camera.height) for camera in self.cameras])
         tiles = (size + TILE - 1) // TILE
         pixel_counts, tile_counts = size.prod(1), tiles.prod(1)
-        if pixel_counts.sum() > MAX_PIXELS:
-            raise RayloomError(
-                f"{views[0].image.parent}: {int(pixel_counts.sum()) / 1e9:.1f} gigapixels are more than the "
-                f"{MAX_PIXELS / 1e9:.1f} that training holds in memory; use --downscale"
-            )
         starts = (counts.cumsum(0) - counts for counts in (pixel_counts, tile_counts))
         self.layout = Layout(*(column.to(device) for column in (size.int(), tiles.int(), *starts)))
         self.tile_shapes: list[list[int]] = tiles.flip(1).tolist()
         self.pixels = torch.empty(int(pixel_counts.sum()), 4, dtype=torch.uint8, device=device)
 
-        def load(view: View, place: Tensor) -> None:
-            place.copy_(torch.from_numpy(view.read().copy()).view(-1, 4))
+        has_depth = any(view.has_depth for view in views)
+        self.depth = torch.zeros(len(self.pixels) * has_depth, dtype=devices.compact_float(device), device=device)
+        self.depth_unit = _typical_depth(views)
+
+        def load(view: View, first: int, count: int) -> None:
+            self.pixels[first : first + count] = _read(view)
+            if (depth := view.read_depth()) is not None:
+                known = np.where(depth < _FARTHEST * self.depth_unit, depth / self.depth_unit, 0)
+                self.depth[first : first + count] = torch.from_numpy(known).flatten()
 
         images = self.pixels.split(pixel_counts.tolist())
-        for done, _ in enumerate(threads.pool().map(load, views, images), 1):
+        for done, _ in enumerate(
+            threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images)), 1
+        ):
             progress(Status("loading", done / len(views), f"{done} images"))
         borders = [_border(image.view(c.height, c.width, 4)) for image, c in zip(images, self.cameras, strict=True)]
-        self.transparent = bool((self.pixels[::_ALPHA_STRIDE, 3] < 128).float().mean() > _TRANSPARENT_SHARE)
+        alpha = self.pixels[::_ALPHA_STRIDE, 3]
+        self.transparent = bool(((alpha < 128) & (alpha != IGNORED)).float().mean() > _TRANSPARENT_SHARE)
         self.is_object = self._find_object(torch.stack(borders).int())
 
     def _find_object(self, borders: Tensor) -> bool:
@@ -116,9 +142,10 @@ class Photos:
         """Returns the share of tiles that are empty."""
         counts = [rows * columns for rows, columns in self.tile_shapes]
         self.backdrop = backdrop.byte()
-        self.covered = torch.empty(sum(counts), dtype=torch.bool, device=self.device)
+        contents = torch.empty(sum(counts), dtype=torch.uint8, device=self.device)
         for view, count in enumerate(counts):
-            find_coverage(count, self.layout, view, self.pixels, self.backdrop, self.covered.view(torch.uint8))
+            find_coverage(count, self.layout, view, self.pixels, self.backdrop, contents)
+        self.covered, self.masked = contents > 0, contents == _MASKED
         return 1 - int(self.covered.count_nonzero()) / sum(counts)
 
     def by_view(self, tiles: Tensor) -> list[Tensor]:

@@ -2,47 +2,39 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rayloom.compute import devices, graphs
-from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Field
-from rayloom.training.batches import Source, Targets, compare, draw_rays, remember_errors
+from rayloom.training.batches import Source, remember_errors
+from rayloom.training.bounds import pixels_across
+from rayloom.training.corrections import Corrections
 from rayloom.training.optimiser import Parameter
-from rayloom.training.settings import setting
+from rayloom.training.shards import Shard
 from rayloom.training.stages import Job
-from rayloom.volume.compositing import Blend
+from rayloom.training.volume_settings import VolumeSettings
 from rayloom.volume.marcher import Marcher
-from rayloom.volume.marching import MAX_STEPS_ACROSS
-from rayloom.volume.occupancy import MAX_RESOLUTION, Occupancy
+from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.pruning import Pruner
-from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_runs
+from rayloom.volume.regularisers import typical_distance
+from rayloom.volume.tracer_gradient import SampleGradients, Shaping
 
 _SMALLEST_SHARD, _SMALLEST_ROOM = 2**11, 2**14  # samples
 _KEPT_SHARE = 0.4  # of the samples, for the backward pass
 _FAINT_DENSITY, _NOTICEABLE_WEIGHT = 0.025, 0.05
+_USUAL_ERRORS = 2.5
+_SURVEYED_RAYS, _NEAR_UPDATE = 1024, 0.1
 _SCOUT_ERROR = 3  # times the root mean square
 _FIRST_BATCH_SHARE = 0.25
 _WARM_UP_STEPS, _DECAY_SHARE, _LAST_RATE_SHARE = 64, 0.5, 0.01
-_DISTORTION_WARM_UP_STEPS = 256
+_DISTORTION_WARM_UP_STEPS, _DISTORTION_WARM_UP_SHARE = 256, 0.15  # sooner, it could close the fog into a wall
 _FIRST_PRUNING, _FIRST_REFINEMENT, _LONGEST_PRUNING_INTERVAL = 64, 256, 1024  # steps
 _DENSITY_DECAY, _EXPLORED_SHARE = 0.7, 0.02
-
-
-@dataclass(frozen=True)
-class VolumeSettings:
-    rate: float = setting(0.01, 1e-6, 1e3, "the highest learning rate")
-    batch: int = setting(2**14, 2**8, 2**21, "samples in each of the last steps; the first have a quarter")
-    steps_across: int = setting(320, 8, MAX_STEPS_ACROSS, "samples across the inner box, in the end")
-    grid: int = setting(128, 16, MAX_RESOLUTION, "occupancy cells across each box", multiple=16)
-    threshold: float = setting(0.02, 0, 1, "a cell is pruned if no sample in it would stop this share of the light")
-    distortion: float = setting(0.0, 0, 10, "the weight of the distortion loss")
 
 
 class TrainableField(Field, Protocol):
@@ -55,41 +47,6 @@ class TrainableField(Field, Protocol):
         """Adds what each shader's `backward` found to the parameters' gradients."""
 
     def after_update(self) -> None: ...
-
-
-@kernel
-def begin_batch(_: int, seed: Buffer, stride: int, kept: Buffer) -> None:
-    seed[0] += stride
-    kept[1] = 0
-
-
-class _Shard:
-    """A part of the batch. On the CPU it goes from pixels to gradients on one thread, and stays in its cache."""
-
-    def __init__(self, marcher: Marcher, unpruned: Occupancy, room: int) -> None:
-        device, rays = marcher.step.device, room // 4
-        self.tracer = marcher.tracer(rays=rays, samples=room, unpruned=unpruned)
-        self.targets = Targets.zeros(rays, device)
-        self.d_pixels = Blend._make(torch.zeros_like(each) for each in self.tracer.batch.pixels[:2])
-        self.gradients = SampleGradients.zeros(room, marcher.field.channels, device)
-        self.seed = torch.zeros(1, dtype=torch.int32, device=device)
-
-    def run(self, source: Source, shaping: Shaping, shards: int) -> None:
-        tracer, batch = self.tracer, self.tracer.batch
-        begin_batch(1, self.seed, shards, self.gradients.span)
-        draw_rays(tracer.ray_span, source, self.seed, batch.rays, batch.jitter, batch.scouts, self.targets)
-        tracer.trace()
-        compare(tracer.ray_span, source, self.targets, batch.pixels, self.d_pixels)
-        backward_through_runs(
-            batch.runs_used, batch, self.d_pixels, self.targets.d_distortion, self.seed, shaping, self.gradients
-        )
-        tracer.shader.backward(self.gradients)  # type: ignore[attr-defined]
-
-    def figures(self, rays: int) -> Tensor:
-        """Of the last step: samples wanted, samples kept, and the sums of `tally`."""
-        return torch.cat(
-            [self.tracer.batch.samples_used[1:], self.gradients.span[1:], self.targets.tally[:rays].sum(0)]
-        )
 
 
 class VolumeTrainer:
@@ -107,21 +64,31 @@ class VolumeTrainer:
             marcher.occupancy.assign(self.pruner.possible)
         unpruned = Occupancy(settings.grid, job.space.boxes, device)
         unpruned.assign(possible)
+        self.corrections = Corrections(self.source, exposure=settings.exposure, poses=settings.poses)
+        self._pixels_across = pixels_across(job.space, job.photos)
         shards = 1
         if field.recordable and devices.workers(device) > 1:  # two each, so that no thread waits long for another
             shards = max(1, min(2 * devices.workers(device), settings.batch // _SMALLEST_SHARD))
         self.shards = [
-            _Shard(marcher, unpruned, max(2 * settings.batch // shards, _SMALLEST_ROOM)) for _ in range(shards)
+            Shard(
+                marcher,
+                unpruned,
+                max(2 * settings.batch // shards, _SMALLEST_ROOM),
+                self.corrections.new_evidence(),
+            )
+            for _ in range(shards)
         ]
         self.shaping = Shaping(
             torch.full((1,), 0.1, device=device),
             _FAINT_DENSITY,
             _NOTICEABLE_WEIGHT,
             self.pruner.hits,
+            torch.full((1,), settings.damping, device=device),
         )
         self._first_across = min(48 if job.space.boxes == 1 else 24, settings.steps_across)
         self.steps_across: float = self._first_across
         self.samples_per_ray, self.next_pruning, self._rays = 64.0, _FIRST_PRUNING, 0
+        self._pace, self._steps = 1.0, 0
         self._generator = torch.Generator(device)
         # A rehearsal, so that pruning's kernels are compiled and loaded before the clock starts.
         rehearsal = Pruner(Occupancy(8, 2, device), possible.new_ones(2, 8, 8, 8), halvings=1)
@@ -135,15 +102,22 @@ class VolumeTrainer:
             self._generator.manual_seed(self.seed * 2**30 + steps)
             self._prune(self.pruner, steps >= _FIRST_REFINEMENT)
             self.next_pruning = steps + min(steps // 4, _LONGEST_PRUNING_INTERVAL)
+        pace = min(1, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE)
+        self._pace, self._steps = pace, steps
         samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / len(self.shards)
         self._rays = min(math.ceil(samples / max(self.samples_per_ray, 2)), len(self.shards[0].targets.tile))
+        self.corrections.watch(self._rays, self.burst, self._pixels_across / self.steps_across, progress)
         for index, shard in enumerate(self.shards):
             shard.tracer.ray_span[1:].fill_(self._rays)
             shard.seed.fill_((self.seed * 0x2545F491 + steps * len(self.shards) + index) % 2**31)
-        distortion = settings.distortion * min(1, steps / _DISTORTION_WARM_UP_STEPS) * (1 - progress / 2)
-        self.source.distortion.fill_(distortion)
-        warm_up, decay = (steps + self.burst) / _WARM_UP_STEPS, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE
-        return settings.rate * min(1, warm_up, decay)
+        distortion = (
+            settings.distortion
+            * min(1, steps / _DISTORTION_WARM_UP_STEPS, progress / _DISTORTION_WARM_UP_SHARE)
+            * (1 - progress / 2)
+        )
+        self.source.regularisers[0, 0].fill_(distortion)
+        self.source.regularisers[0, 1].fill_(settings.depth)
+        return settings.rate * min((steps + self.burst) / _WARM_UP_STEPS, pace)
 
     def _shorten_steps(self, progress: float) -> None:
         """While the scene is still fog, shorter steps would only take rays out of the batch, so they lag."""
@@ -166,10 +140,10 @@ class VolumeTrainer:
             pruner.refine()
 
     def step(self) -> None:
-        def run(shard: _Shard) -> None:
+        def run(shard: Shard) -> None:
             shard.run(self.source, self.shaping, len(self.shards))
 
-        def remember(shards: list[_Shard]) -> None:
+        def remember(shards: list[Shard]) -> None:
             for shard in shards:
                 remember_errors(shard.tracer.ray_span, self.source, shard.targets)
 
@@ -189,7 +163,20 @@ class VolumeTrainer:
         self.shaping.worth.mul_(min(max(kept / max(wanted, 1) / _KEPT_SHARE, 0.5), 2)).clamp_(1e-4, 1e2)
         error /= max(weight, 1e-9)
         self.source.scout_error.fill_(_SCOUT_ERROR * math.sqrt(error))
+        self.corrections.update(self._steps, self._pace)
+        self._survey(self.shards[0], min(self._rays, _SURVEYED_RAYS))
         return error
+
+    def _survey(self, shard: Shard, rays: int) -> None:
+        """Scales the tolerance for passers-by, and the damping, to what some of the last rays met."""
+        errors = shard.targets.error[:rays].cpu().numpy()
+        if self.settings.tolerance and len(errors := errors[errors >= 0]):
+            self.source.suspicion.tolerance.fill_(
+                max(self.settings.tolerance, _USUAL_ERRORS * float(np.median(errors)))
+            )
+        if self.settings.damping:
+            near = self.settings.damping * typical_distance(shard.tracer.batch.moments[:rays])
+            self.shaping.near.mul_(1 - _NEAR_UPDATE).add_(_NEAR_UPDATE * near)
 
     def _buffers(self) -> dict[str, Tensor]:
         source = self.source
@@ -197,16 +184,19 @@ class VolumeTrainer:
             "errors": source.errors,
             "scout": source.scout_error,
             "worth": self.shaping.worth,
+            "near": self.shaping.near,
+            **source.suspicion._asdict(),
             "hits": self.pruner.hits,
         }
 
     def state(self) -> dict[str, Tensor]:
         numbers = torch.tensor([self.samples_per_ray, self.steps_across, self.next_pruning], dtype=torch.float64)
-        return self._buffers() | {"density": self.pruner.density, "numbers": numbers}
+        return self._buffers() | self.corrections.state() | {"density": self.pruner.density, "numbers": numbers}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for name, buffer in self._buffers().items():
             buffer.copy_(expect(state, name, *buffer.shape))
+        self.corrections.restore(state)
         density = expect(state, "density", *self.marcher.occupancy.clearance.shape)
         self.pruner.density = density.to(self.marcher.step.device)
         self.samples_per_ray, self.steps_across, self.next_pruning = expect(state, "numbers", 3).tolist()

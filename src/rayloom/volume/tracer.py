@@ -15,9 +15,9 @@ from rayloom.compute.language import Buffer, Vector, fetch_add, function, log, t
 from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Field, Pixels, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
-from rayloom.volume.distortion import MOMENTS, gather_moments
 from rayloom.volume.marching import UNLIMITED, clip, count_samples, next_window, write_samples
 from rayloom.volume.occupancy import Grid, Occupancy
+from rayloom.volume.regularisers import MOMENTS, gather_moments
 
 DROPPED = -1.0  # the transmittance of a ray whose samples found no room
 _NOTHING = float("nan")
@@ -31,7 +31,7 @@ class Runs(NamedTuple):
     place: Buffer  # ray, first sample, end sample
     resume: Buffer  # where on its path the ray goes on
     before: Buffer  # colour and transmittance
-    moments: Buffer  # of the distortion loss
+    moments: Buffer  # of the regularisers
 
 
 class Batch(NamedTuple):

@@ -8,8 +8,8 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, absolute, arange, fetch_add, total, uniform
 from rayloom.scene.protocols import Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb, absorb_backward
-from rayloom.volume.distortion import distortion_slope, gather_moments
 from rayloom.volume.marching import cell_at
+from rayloom.volume.regularisers import depth_slope, distortion_slope, gather_moments
 from rayloom.volume.tracer import DROPPED, Batch, new_span
 
 _SIGMOID_SLOPE = 0.25
@@ -22,6 +22,7 @@ class Shaping(NamedTuple):
     faint: float  # the density below which a place is empty enough
     noticeable: float  # a sample with more weight than this marks its cell in `hits`
     hits: Buffer
+    near: Buffer  # (1,) gradients fade towards the camera from this distance on
 
 
 class SampleGradients(NamedTuple):
@@ -42,13 +43,16 @@ def backward_through_runs(
     run: int,
     batch: Batch,
     d_pixels: Blend,
-    d_distortion: Buffer,
+    regularisers: Buffer,
     seed: Buffer,
     shaping: Shaping,
     gradients: SampleGradients,
 ) -> None:
     """Most samples carry little of the gradient. Russian roulette drops many of those and raises the others by as
-    much, which leaves the expected gradient as it is and spares the field most of its backward pass."""
+    much, which leaves the expected gradient as it is and spares the field most of its backward pass.
+
+    `regularisers` has each ray's weights of the distortion loss and the depth loss, and its measured distance.
+    """
     place, samples = batch.runs.place[run], batch.samples
     ray = place.x
     final = Blend(batch.pixels.colour[ray], batch.pixels.transmittance[ray])
@@ -57,14 +61,22 @@ def backward_through_runs(
     d_final = Blend(d_pixels.colour[ray], d_pixels.transmittance[ray])
     before = Blend(batch.runs.before.colour[run], batch.runs.before.transmittance[run])
     moments, credit = batch.runs.moments[run], uniform(~seed[0], run, arange(1)).x
+    d_distortion, d_depth, measured = regularisers[ray, 0], regularisers[ray, 1], regularisers[ray, 2]
+    near = shaping.near[0]
     for sample in range(place.y, place.z):
         density, colour, step = batch.shading.density[sample], batch.shading.colour[sample], samples.step[sample]
         after = absorb(before, density, step, colour)
         d_density, d_colour = absorb_backward(before, after, final, d_final, step, colour)
         if step < SKY_STEP:
-            moments = gather_moments(moments, before, after, samples.distance[sample], step)
-            slope = distortion_slope(moments, batch.moments[ray], before, after, samples.distance[sample], step)
-            d_density += d_distortion[ray] * slope
+            distance = samples.distance[sample]
+            if distance < near:
+                # A camera samples the space before its lens far more densely than others do, and would fill it with
+                # floaters that only suit itself (Philip and Deschaintre 2023).
+                damping = distance * distance / (near * near)
+                d_density, d_colour = d_density * damping, d_colour * damping
+            moments = gather_moments(moments, before, after, distance, step)
+            d_density += d_distortion * distortion_slope(moments, batch.moments[ray], before, after, distance, step)
+            d_density += d_depth * depth_slope(before, after, density, distance, step, measured)
             if before.transmittance - after.transmittance > shaping.noticeable:
                 position = samples.position[sample]
                 shaping.hits[cell_at(batch.grid, position.x, position.y, position.z)[0]] = 1

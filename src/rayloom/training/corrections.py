@@ -1,0 +1,148 @@
+"""Each photograph's exposure and pose, corrected from the evidence of its rays while the scene is learned.
+
+On average the photographs stay as they were given, so that the scene keeps their coordinates and has their mean
+appearance.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rayloom.scene.model_file import expect
+from rayloom.training.batches import Source
+from rayloom.training.evidence import POSE, Evidence
+from rayloom.volume.tracer import new_span
+
+Array = NDArray[np.float64]
+
+_MOST_RAYS = 4096  # of a batch; on a GPU, more would only queue for the same few sums
+_MOST_REACH = 16
+_FIRST_WIDENING = 4  # of the reach: wrong poses blur the scene further
+_EARLY, _GLANCE = 0.15, 4  # later than this, while nothing seems wrong, only one ray in so many is looked at
+_RAYS = 100  # for each photograph, between two corrections
+_FIRST_EXPOSURE, _FIRST_POSE = 192, 256  # steps; the fog before them says nothing
+_EXPOSURE_PRIOR, _POSE_PRIOR = 0.005, 0.003  # the pull towards what was given, beside that of the evidence
+_EXPOSURE_RATE, _DRIFT_SIGHTINGS = 0.5, 3
+_MEMORY = 0.9
+_LIKELY, _CERTAIN = 12.0, 60.0  # chi-squares of six degrees of freedom
+
+# Shares of a photograph's squared error that moving its camera would remove. With right poses it is about 0.002, and
+# acting on that only shakes them.
+_SHAKY_CAPTURE, _WRONG_POSE, _WORTH_MOVING = 0.005, 0.03, 0.001
+
+
+class Corrections:
+    """Changes `source.gains` and `source.cameras` in place."""
+
+    def __init__(self, source: Source, *, exposure: float, poses: float) -> None:
+        self.source, self.least_drift, self.pose_rate = source, exposure, poses
+        self.log_gains, self.moves = np.zeros((source.views, 3)), np.zeros((source.views, POSE))
+        self._given = torch.stack(self._pose_columns, -1).cpu().double().numpy()
+        self._unused, self._pose_sums = np.zeros((2, source.views, POSE + 1, 8))
+        self._parts: list[Tensor] = []
+        self._span, self._reach = new_span(source.gains.device), source.gains.new_zeros(1, dtype=torch.int32)
+        self._last_change = np.zeros(source.views)
+        self._unused_rays, self._drifts, self._shaky = np.zeros((3, 1))
+
+    @property
+    def _pose_columns(self) -> tuple[Tensor, ...]:
+        cameras = self.source.cameras
+        return cameras.right, cameras.down, cameras.forward, cameras.position
+
+    def new_evidence(self) -> Evidence:
+        """For one more part of the batch."""
+        self._parts.append(self.source.gains.new_zeros((POSE + 1) * self.source.views, 8))
+        return Evidence(self._parts[-1], self._span, self._reach)
+
+    def watch(self, rays: int, repeats: int, blur: float, progress: float) -> None:
+        """Before each part traces `rays` rays `repeats` times, through a scene that is `blur` pixels unsharp."""
+        alert = self._drifts or self._shaky or progress < _EARLY
+        rays = min(rays, _MOST_RAYS) // (1 if alert else _GLANCE) if self.least_drift or self.pose_rate else 0
+        self._span[1:].fill_(rays)
+        if self._shaky:
+            blur = max(blur, 1) * max(_FIRST_WIDENING * (1 - 1.5 * progress), 1)
+        self._reach.fill_(min(max(round(blur), 1), _MOST_REACH) if self.pose_rate else 0)
+        self._unused_rays += rays * repeats * len(self._parts) / self.source.views
+
+    def update(self, steps: int, pace: float) -> None:
+        """Takes in the last burst's evidence, and acts once there is enough."""
+        for part in self._parts:
+            self._unused += part.cpu().numpy().reshape(self._unused.shape)
+            part.zero_()
+        if self._unused_rays < _RAYS:
+            return
+        sums = np.nan_to_num(self._unused, posinf=0, neginf=0)
+        self._unused[:], self._unused_rays[:] = 0, 0
+        if self.least_drift and steps >= _FIRST_EXPOSURE:
+            self._correct_exposure(sums[:, POSE, :3], sums[:, POSE, 3:6], pace)
+        if self.pose_rate and steps >= _FIRST_POSE:
+            self._pose_sums[:, :POSE, -1] *= _MEMORY  # a variance fades by the square
+            self._pose_sums[:] = _MEMORY * self._pose_sums + sums
+            self._correct_poses(pace * self.pose_rate)
+
+    def _correct_exposure(self, products: Array, squares: Array, pace: float) -> None:
+        prior = _EXPOSURE_PRIOR * squares.mean() + 1e-9
+        change = np.log((products + prior * np.exp(-self.log_gains)) / (squares + prior)).clip(-0.5, 0.5)
+        change -= change.mean(0)
+        # The product of two separate estimates holds no noise, on average.
+        if not self._drifts >= _DRIFT_SIGHTINGS:
+            seen = (change.mean(1) * self._last_change).mean() > self.least_drift**2
+            self._drifts[:], self._last_change[:] = (self._drifts + 1) * seen, change.mean(1)
+        if self._drifts >= _DRIFT_SIGHTINGS:
+            self.log_gains += pace * _EXPOSURE_RATE * change
+            self._apply_gains()
+
+    def _correct_poses(self, rate: float) -> None:
+        """One step of Gauss-Newton, for the photographs whose evidence is beyond doubt."""
+        sums = self._pose_sums
+        normal, slope, squared_error = sums[:, :POSE, :POSE], sums[:, :POSE, POSE], sums[:, POSE, POSE] + 1e-9
+        variance = (sums[:, :3, -1].sum(1) + 1e-9) / (np.einsum("vii->v", normal[:, :3, :3]) + 1e-9)
+        prior = _POSE_PRIOR * np.einsum("vii->i", normal).reshape(2, 3).mean(1).repeat(3) / len(normal) + 1e-9
+        normal, slope = normal + np.diag(prior), slope + prior * self.moves
+        step = np.linalg.solve(normal, slope[..., None])[..., 0]
+        gain = (slope * step).sum(1)
+        share = (gain - POSE * variance) / squared_error
+        self._shaky[:] = self._shaky or (np.median(share) > _SHAKY_CAPTURE and np.median(gain / variance) > 2 * POSE)
+        certain, least = (_LIKELY, _WORTH_MOVING) if self._shaky else (_CERTAIN, _WRONG_POSE)
+        moving = (gain > certain * variance) & (share > least)
+        if moving.any():
+            self.moves[moving] -= rate * (1 - POSE * variance[moving] / gain[moving])[:, None] * step[moving]
+            sums[moving] = 0
+            self._hold_in_place(normal)
+            self._apply_moves()
+
+    def _hold_in_place(self, normal: Array) -> None:
+        """Turning, shifting or scaling all cameras together would only move the scene, so that part is removed."""
+        together, positions = np.zeros((len(normal), POSE, 7)), self._given[..., 3]
+        together[:, :, :POSE], together[:, 3:, :3], together[:, 3:, POSE] = np.eye(POSE), -_skew(positions), positions
+        weighted = (normal.mean(0) @ together).reshape(-1, 7).T
+        self.moves -= together @ np.linalg.lstsq(weighted @ together.reshape(-1, 7), weighted @ self.moves.ravel())[0]
+
+    def _apply_gains(self) -> None:
+        self.source.gains.copy_(torch.from_numpy(np.exp(self.log_gains)))
+
+    def _apply_moves(self) -> None:
+        half = _skew(self.moves[:, :3] / 2)
+        axes = np.linalg.solve(np.eye(3) - half, (np.eye(3) + half) @ self._given[..., :3])  # Cayley's rotation
+        moved = np.concatenate([axes.transpose(2, 0, 1), [self._given[..., 3] + self.moves[:, 3:]]], dtype=np.float32)
+        for column, values in zip(self._pose_columns, moved, strict=True):
+            column.copy_(torch.from_numpy(values))
+
+    def state(self) -> dict[str, Tensor]:
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return {name.lstrip("_"): torch.from_numpy(array) for name, array in arrays.items() if name != "_given"}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for name, values in self.state().items():
+            values.copy_(expect(state, name, *values.shape))
+        self._apply_gains()
+        if self.moves.any():
+            self._apply_moves()
+
+
+def _skew(vectors: Array) -> Array:
+    """The matrices of the cross products with these vectors."""
+    return np.cross(np.eye(3), vectors[:, None])
