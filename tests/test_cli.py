@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 
 import rayloom
-from rayloom.api import demo
+from rayloom.api import demo, poses
 from rayloom.cli.main import run
+from rayloom.synthetic.scenes import SCENES, photograph
 
 
 @pytest.fixture
@@ -65,6 +66,42 @@ def test_an_orbit_becomes_a_video(cli, model, tmp_path):
     assert len(frames) == 12 and np.abs(frames[0] - frames[3]).mean() > 3
 
 
+def test_a_fly_through_and_another_programs_path(cli, model, still_life, tmp_path):
+    assert cli("render", model, "--fly", "--frames", 5, "-o", tmp_path / "fly", "--downscale", 2)["frames"] == 5
+    (tmp_path / "dataparser_transforms.json").write_text(json.dumps({"transform": np.eye(4)[:3].tolist(), "scale": 1}))
+    matrices = [(camera.pose * (1, -1, -1, 1)).ravel().tolist() for camera in still_life.cameras[:6]]
+    path = {"render_width": 32, "render_height": 32, "seconds": 0.5}
+    path["camera_path"] = [{"camera_to_world": pose, "fov": 36} for pose in matrices]
+    (tmp_path / "path.json").write_text(json.dumps(path))
+    assert cli("render", model, "--cameras", tmp_path / "path.json", "-o", tmp_path / "a.mp4")["frames"] == 6
+    with av.open(str(tmp_path / "a.mp4")) as video:
+        assert video.streams.video[0].average_rate == 12
+        assert next(video.decode(video=0)).to_ndarray(format="rgb24").std() > 30
+
+
+def test_info_says_what_was_read_and_what_it_will_take(cli, landscape, still_life):
+    facts = cli("info", landscape.source)
+    assert (facts["space"]["kind"], facts["lenses"], facts["colour_spaces"]) == ("surround", ["perspective"], ["sRGB"])
+    assert facts["memory"]["downscale"] == 1 and 1 <= facts["memory"]["training_gigabytes"] < 3
+    assert cli("info", still_life.source)["space"]["kind"] == "object"
+    unposed = cli("info", landscape.source / "train")
+    assert (unposed["format"], unposed["images"]) == ("photographs", 64) and "no poses" in unposed["notes"][0]
+
+
+def test_a_video_becomes_a_scene_in_one_command(cli, tmp_path, monkeypatch):
+    cameras = [SCENES["landscape"].camera(2.5 * index, 15, 256) for index in range(24)]
+    with av.open(str(tmp_path / "walk.mp4"), "w") as video:
+        stream = video.add_stream("libx264", 10, width=256, height=256, options={"crf": "12"})
+        for camera in cameras:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(photograph("landscape", camera)[0], format="rgba")))
+        video.mux(stream.encode())
+    train = ("train", tmp_path / "walk.mp4", "-o", tmp_path / "a", "--hold-out", 8, "--downscale", 2, "--force")
+    cli(*train, "--steps", 1000)
+    monkeypatch.setattr(poses, "recover_poses", None)  # they are kept
+    assert cli("eval", tmp_path / "a", tmp_path / "walk.mp4", "--downscale", 2)["psnr"] > 25
+    assert cli(*train, "--steps", 1)["steps"] == 1 and cli("info", tmp_path / "walk.mp4")["format"] == "transforms"
+
+
 def test_info(cli, still_life, capsys):
     assert cli("info", still_life.source)["images"] == 52
     machine = cli("info")
@@ -91,7 +128,7 @@ def test_the_demo_leaves_a_model_pictures_and_a_video(cli, tmp_path, monkeypatch
         ("train capture -o new --secs 3", "--secs"),
         ("train capture -o new --seconds soon", "soon"),
         ("train capture -o new --seconds nan", "nan seconds"),
-        ("train capture -o new --seconds 1 --steps 1", "either"),
+        ("train capture -o new --seconds 1 --steps 1", "one of"),
         ("train capture -o new --steps 0", "0 steps"),
         ("train capture -o new --seed -1", "seed"),
         ("train capture -o new --downscale 0", "--downscale"),
@@ -108,8 +145,14 @@ def test_the_demo_leaves_a_model_pictures_and_a_video(cli, tmp_path, monkeypatch
         ("eval capture model", "is not a file"),
         ("eval text capture", "not a Rayloom file"),
         ("eval model capture/transforms_train.json", "trained on all"),
-        ("render model -o new", "either"),
-        ("render model --orbit --cameras capture -o new", "either"),
+        ("render model -o new", "one of"),
+        ("render model --orbit --cameras capture -o new", "one of"),
+        ("render model --orbit --fly -o new", "one of"),
+        ("render model --fly --frames 0 -o new", "0 frames"),
+        ("poses nowhere -o new", "does not exist"),
+        ("poses capture/train -o model", "already exists"),
+        ("train capture/train -o model", "model: already exists"),
+        ("eval model capture/train", "has no poses"),
         ("render model --orbit -o capture", "already exists"),
         ("render model --cameras text -o new", "text"),
         ("render model --orbit --frames 0 -o new", "0 frames"),

@@ -4,14 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rayloom.api.captures import open_capture
     from rayloom.api.demo import demo
     from rayloom.api.evaluate import Scores, evaluate
     from rayloom.api.info import info
     from rayloom.api.models import load
-    from rayloom.api.render import orbit, render
+    from rayloom.api.poses import RecoveredPoses, recover_poses
+    from rayloom.api.render import fly_through, load_path, orbit, render
     from rayloom.api.train import Interrupted, train
     from rayloom.captures.capture import Capture, View
-    from rayloom.captures.load import load_cameras, load_capture
+    from rayloom.captures.load import NoPosesError, load_cameras, load_capture
     from rayloom.errors import DivergedError, RayloomError
     from rayloom.geometry.cameras import Camera
     from rayloom.progress import Status, progress_bars
@@ -22,33 +24,41 @@ __all__ = [
     "Capture",
     "DivergedError",
     "Interrupted",
+    "NoPosesError",
     "Picture",
     "RayloomError",
+    "RecoveredPoses",
     "Scene",
     "Scores",
     "Status",
     "View",
     "demo",
     "evaluate",
+    "fly_through",
     "info",
     "load",
     "load_cameras",
     "load_capture",
+    "load_path",
+    "open_capture",
     "orbit",
     "progress_bars",
+    "recover_poses",
     "render",
     "train",
 ]
 
 _HOMES = {  # imported on first use, because PyTorch alone takes a second
+    "api.captures": ("open_capture",),
     "api.demo": ("demo",),
     "api.evaluate": ("Scores", "evaluate"),
     "api.info": ("info",),
     "api.models": ("load",),
-    "api.render": ("orbit", "render"),
+    "api.poses": ("RecoveredPoses", "recover_poses"),
+    "api.render": ("fly_through", "load_path", "orbit", "render"),
     "api.train": ("Interrupted", "train"),
     "captures.capture": ("Capture", "View"),
-    "captures.load": ("load_cameras", "load_capture"),
+    "captures.load": ("NoPosesError", "load_cameras", "load_capture"),
     "errors": ("DivergedError", "RayloomError"),
     "geometry.cameras": ("Camera",),
     "progress": ("Status", "progress_bars"),

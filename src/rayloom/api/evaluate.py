@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from rayloom.api.captures import reopen_capture
+from rayloom.api.models import FilePath
 from rayloom.captures.capture import Capture, View
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
@@ -38,25 +40,40 @@ def unseen(scene: Scene, views: Sequence[View]) -> list[View]:
     return list(filter(is_new, views))
 
 
-def evaluate(scene: Scene, capture: Capture, *, progress: Progress = silent) -> Scores:
-    """PSNR, SSIM and LPIPS on 8-bit sRGB over white, averaged over the views that were not trained on."""
+def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1, progress: Progress = silent) -> Scores:
+    """PSNR, SSIM and LPIPS on 8-bit sRGB over white, averaged over the views that were not trained on.
+
+    Masked pixels are left out.
+    """
+    if not isinstance(capture, Capture):
+        capture = reopen_capture(capture)
+        for note in capture.notes:
+            log.warning("%s", note)
+    capture = capture.downscaled(downscale)
     views = unseen(scene, capture.held_out or capture.views)
     if not views:
         raise RayloomError(f"{capture.source}: the model was trained on all of its views; train with --hold-out 8")
     psnrs, ssims = [], []
     distances: list[float] | None = [] if metrics.lpips_available() else None
-    for view in views:
+    for done, view in enumerate(views, 1):
+        kept = None if (mask := view.usable_pixels()) is None else torch.from_numpy(mask).to(scene.device)
+        if kept is not None and not kept.any():
+            continue
         with threads.exclusive():
             rendered = metrics.to_bytes(scene.render(view.camera).rgb)
         truth = metrics.over_white(torch.tensor(view.read(), device=scene.device))
-        psnrs.append(metrics.psnr(rendered, truth))
-        ssims.append(metrics.ssim(rendered, truth))
+        if kept is not None:
+            rendered, truth = rendered * kept[..., None], truth * kept[..., None]
+        psnrs.append(metrics.psnr(rendered, truth, kept))
+        ssims.append(metrics.ssim(rendered, truth, kept))
         if distances is not None:
             try:
                 distances.append(metrics.lpips(rendered, truth))
             except RayloomError as error:
                 log.warning("LPIPS is left out: %s", error)
                 distances = None
-        progress(Status("scoring", len(psnrs) / len(views), f"{statistics.fmean(psnrs):.2f} dB"))
+        progress(Status("scoring", done / len(views), f"{statistics.fmean(psnrs):.2f} dB"))
+    if not psnrs:
+        raise RayloomError(f"{capture.source}: the views to score are wholly masked; check that masks are not inverted")
     lpips = statistics.fmean(distances) if distances else None
-    return Scores(statistics.fmean(psnrs), statistics.fmean(ssims), lpips, len(views))
+    return Scores(statistics.fmean(psnrs), statistics.fmean(ssims), lpips, len(psnrs))

@@ -1,5 +1,6 @@
 """Facts about this machine, a capture or a model."""
 
+import dataclasses
 import importlib.metadata
 import platform
 from pathlib import Path
@@ -7,19 +8,19 @@ from typing import Any
 
 import torch
 
+from rayloom.api.capture_info import describe_capture
 from rayloom.api.models import METHODS, FilePath, find_method, load
-from rayloom.captures.load import load_capture
+from rayloom.captures.load import may_be_capture
 from rayloom.compute import cache, devices
 
-_PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "lpips")
+_PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "pycolmap", "av", "lpips")
 
 
 def info(path: FilePath | None = None) -> dict[str, Any]:
     """Describes a capture or a model; with no path, the devices, versions and methods. The result is valid JSON."""
     if path is None:
         return _installation()
-    is_capture = Path(path).suffix.lower() == ".json" or Path(path).is_dir()
-    return _capture(Path(path)) if is_capture else _model(Path(path))
+    return describe_capture(Path(path)) if may_be_capture(Path(path)) else _model(Path(path))
 
 
 def _installation() -> dict[str, Any]:
@@ -36,18 +37,6 @@ def _installation() -> dict[str, Any]:
     }
 
 
-def _capture(path: Path) -> dict[str, Any]:
-    capture = load_capture(path)
-    return {
-        "format": capture.format,
-        "images": len(capture.views),
-        "training": len(capture.training),
-        "held_out": len(capture.held_out),
-        "sizes": sorted({f"{camera.width}x{camera.height}" for camera in capture.cameras}),
-        "notes": list(capture.notes),
-    }
-
-
 def _model(path: Path) -> dict[str, Any]:
     scene = load(path, device="cpu")
     history, space = scene.history, scene.space
@@ -58,6 +47,6 @@ def _model(path: Path) -> dict[str, Any]:
         "finished": history.finished,
         "trained_images": len(history.cameras),
         "megabytes": path.stat().st_size / 1e6,
-        "space": {"centre": list(space.centre), "radius": space.radius, "boxes": space.boxes, "sky": space.sky},
+        "space": dataclasses.asdict(space) | {"centre": list(space.centre)},
         "settings": history.settings,
     }

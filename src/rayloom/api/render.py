@@ -20,6 +20,8 @@ from rayloom.progress import Progress, Status, silent
 from rayloom.scene.metrics import to_bytes
 from rayloom.scene.scene import Colour, Picture, Scene
 
+_ORBIT_FRAMES = 120
+
 
 @dataclass(frozen=True)
 class Rendered:
@@ -29,9 +31,9 @@ class Rendered:
     ms_per_frame: float
 
 
-def orbit(scene: Scene, frames: int = 120) -> list[Camera]:
+def orbit(scene: Scene, frames: int | None = None) -> list[Camera]:
     """A level loop among the scene's training cameras, at their size: around their subject, if they have one."""
-    return paths.orbit(scene.history.cameras, frames)
+    return paths.orbit(scene.history.cameras, _ORBIT_FRAMES if frames is None else frames)
 
 
 def fly_through(scene: Scene, frames: int | None = None) -> list[Camera]:

@@ -26,12 +26,6 @@ def _print(result: dict[str, Any], as_json: bool, text: str) -> None:
     click.echo(json.dumps(result) if as_json else text)
 
 
-def _noted(capture: "rayloom.Capture") -> "rayloom.Capture":
-    for note in capture.notes:
-        log.warning("%s", note)
-    return capture
-
-
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="rayloom")
 def commands() -> None:
@@ -66,25 +60,15 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @_device
 @_force
 @_json
-def train(
-    capture: Path,
-    output: Path,
-    downscale: float,
-    hold_out: int | None,
-    changes: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
-    """Train a scene on a capture: a folder of images with cameras."""
+def train(capture: Path, output: Path, changes: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Train a scene on a video, a folder of photographs, or a capture that has poses."""
     began = time.perf_counter()
     if broken := [change for change in changes if "=" not in change]:
         raise click.BadParameter(f"{broken[0]!r} is not NAME=VALUE.", param_hint="'--set'")
     settings = {name: value for name, _, value in (change.partition("=") for change in changes)}
-    loaded = rayloom.load_capture(capture).downscaled(downscale)
-    loaded = _noted(loaded if hold_out is None else loaded.holding_out(hold_out))
     try:
         with progress_bars() as progress:
-            history = rayloom.train(loaded, output=output, settings=settings, progress=progress, **options).history
+            history = rayloom.train(capture, output=output, settings=settings, progress=progress, **options).history
     except rayloom.Interrupted as stop:
         log.warning("stopped after %d steps and saved %s; go on with --resume", stop.scene.history.steps, output)
         raise
@@ -101,9 +85,9 @@ def train(
 @_json
 def evaluate(model: Path, capture: Path, downscale: float, device: str | None, as_json: bool) -> None:
     """Score a model on the views that it was not trained on."""
-    scene, loaded = rayloom.load(model, device=device), _noted(rayloom.load_capture(capture).downscaled(downscale))
+    scene = rayloom.load(model, device=device)
     with progress_bars() as progress:
-        scores = rayloom.evaluate(scene, loaded, progress=progress)
+        scores = rayloom.evaluate(scene, capture, downscale=downscale, progress=progress)
     lpips = "" if scores.lpips is None else f"  LPIPS {scores.lpips:.4f}"
     text = f"PSNR {scores.psnr:.2f} dB  SSIM {scores.ssim:.4f}{lpips}  ({scores.views} views)"
     _print(dataclasses.asdict(scores), as_json, text)
@@ -111,21 +95,26 @@ def evaluate(model: Path, capture: Path, downscale: float, device: str | None, a
 
 @commands.command()
 @click.argument("model", type=_PATH)
-@click.option("--cameras", type=_PATH, metavar="FILE", help="A camera file, such as transforms_test.json.")
+@click.option("--cameras", type=_PATH, metavar="FILE", help="A camera file, or another program's camera path.")
+@click.option("--world", type=_PATH, metavar="FILE", help="The file that places that path, if it is not near it.")
 @click.option("--orbit", is_flag=True, help="Circle the scene instead.")
-@click.option("--frames", type=int, metavar="N", help="The length of the orbit.  [default: 120]")
+@click.option("--fly", is_flag=True, help="Fly along the capture's own cameras instead.")
+@click.option("--frames", type=int, metavar="N", help="The length of the path.  [default: as suits]")
 @click.option("-o", "--output", type=_PATH, required=True, metavar="DIR|FILE.mp4")
 @_downscale
 @click.option("--background", default="white", show_default=True, metavar="COLOUR", help="Or transparent.")
 @click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal.")
-@click.option("--fps", type=int, default=30, show_default=True, metavar="N", help="Of a video.")
+@click.option("--fps", type=int, metavar="N", help="Of a video.  [default: the path's own, or 30]")
 @_device
 @_force
 @_json
 def render(
     model: Path,
     cameras: Path | None,
+    world: Path | None,
     orbit: bool,
+    fly: bool,
+    fps: int | None,
     frames: int | None,
     output: Path,
     downscale: float,
@@ -135,10 +124,14 @@ def render(
     **options: Any,
 ) -> None:
     """Render a model to pictures or a video."""
-    if orbit == (cameras is not None) or (frames is not None and not orbit):
-        raise click.UsageError("Give either --cameras FILE, or --orbit with an optional --frames N.")
-    scene = rayloom.load(model, device=device)
-    path = rayloom.load_cameras(cameras) if cameras else rayloom.orbit(scene, *([] if frames is None else [frames]))
+    if orbit + fly + (cameras is not None) != 1 or (world and not cameras):
+        raise click.UsageError("Give one of --cameras FILE (with an optional --world FILE), --orbit and --fly.")
+    scene, rate = rayloom.load(model, device=device), 30 if fps is None else fps
+    if cameras:
+        path, rate = rayloom.load_path(cameras, scene, frames=frames, fps=rate, world=world)
+    else:
+        path = (rayloom.orbit if orbit else rayloom.fly_through)(scene, frames)
+    options["fps"] = rate if fps is None else fps
     path, names = [camera.downscaled(downscale) for camera in path], [name.strip() for name in channels.split(",")]
     with progress_bars() as progress:
         result = rayloom.render(scene, path, output, channels=names, progress=progress, **options)
@@ -147,6 +140,21 @@ def render(
         as_json,
         f"Wrote {output}: {result.frames} frames, {result.ms_per_frame:.1f} ms each",
     )
+
+
+@commands.command()
+@click.argument("source", type=_PATH, metavar="PHOTOS|VIDEO")
+@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR", help="Gets transforms.json and its images.")
+@_force
+@_json
+def poses(source: Path, output: Path, force: bool, as_json: bool) -> None:
+    """Recover the cameras of a video or a folder of photographs."""
+    with progress_bars() as progress:
+        result = rayloom.recover_poses(source, output, force=force, progress=progress)
+    for note in result.notes:
+        log.warning("%s", note)
+    text = f"{result.images} images with poses, {result.reprojection_error:.2f} pixels of error, {result.seconds:.0f} s"
+    _print(dataclasses.asdict(result), as_json, f"Wrote {output}: {text}")
 
 
 @commands.command()

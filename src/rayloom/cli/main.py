@@ -26,6 +26,7 @@ class _Notes(logging.Handler):
 
 def run(arguments: list[str]) -> int:
     log.addHandler(notes := _Notes())
+    log.setLevel(logging.INFO)
     try:
         commands.main(arguments or ["--help"], prog_name="rayloom", standalone_mode=False)
     except click.UsageError as error:

@@ -33,18 +33,25 @@ def over_white(rgba: Tensor) -> Tensor:
     return (255 - (255 - colour) * alpha).round().to(torch.uint8)
 
 
-def psnr(a: Tensor, b: Tensor) -> float:
-    """Peak signal-to-noise ratio in decibels, at most `MAX_PSNR`."""
+def psnr(a: Tensor, b: Tensor, kept: Tensor | None = None) -> float:
+    """Peak signal-to-noise ratio in decibels, at most `MAX_PSNR`; over the pixels that are `kept`, if given."""
     _check_sizes(a, b, "PSNR", 1)
+    if kept is not None:
+        a, b = a[kept], b[kept]
     squared_error = int((a.int() - b.int()).square().sum())
     return min(10 * math.log10(255**2 * a.numel() / squared_error), MAX_PSNR) if squared_error else MAX_PSNR
 
 
-def ssim(a: Tensor, b: Tensor) -> float:
-    """Structural similarity (Wang et al. 2004): an 11-tap Gaussian window of sigma 1.5, with no padding."""
+def ssim(a: Tensor, b: Tensor, kept: Tensor | None = None) -> float:
+    """Structural similarity (Wang et al. 2004): an 11-tap Gaussian window of sigma 1.5, with no padding.
+
+    With `kept`, each window counts by the share of it that is.
+    """
     _check_sizes(a, b, "SSIM", _SSIM_TAPS)
     channels = zip(a.unbind(-1), b.unbind(-1), strict=True)
-    return float(torch.stack([_channel_ssim(x.float(), y.float()) for x, y in channels]).mean())
+    windows = torch.stack([_channel_ssim(x.float(), y.float()) for x, y in channels]).mean(0)
+    shares = torch.ones_like(windows) if kept is None else _blur(kept.float())
+    return float((windows * shares).sum() / shares.sum().clamp(min=1e-9))
 
 
 def _channel_ssim(x: Tensor, y: Tensor) -> Tensor:
@@ -53,7 +60,7 @@ def _channel_ssim(x: Tensor, y: Tensor) -> Tensor:
     # Written with var(x - y) = var x + var y - 2 cov, whose terms are small for similar pictures and so keep precision.
     luminance, covariance = 2 * mean_product + _SSIM_C1, 2 * (_blur(x * y) - mean_product) + _SSIM_C2
     gap_variance = _blur((x - y).square()) - mean_gap
-    return (luminance / (luminance + mean_gap) * covariance / (covariance + gap_variance)).mean()
+    return luminance / (luminance + mean_gap) * covariance / (covariance + gap_variance)
 
 
 def _blur(plane: Tensor) -> Tensor:
