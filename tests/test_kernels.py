@@ -16,11 +16,11 @@ from rayloom.compute.language import (
     clamp,
     count_bits,
     exp,
-    fetch_add,
     function,
     group_sums,
     log,
     normalised,
+    reserve,
     running_sums,
     spread,
     sqrt,
@@ -121,12 +121,18 @@ def test_random_numbers_are_uniform_and_unrelated(device):
 
 def test_reserved_slots_are_all_different(device):
     @kernel
-    def reserve(index, counter, sums):
-        accumulate(sums, fetch_add(counter, 0, 1), vector(1.0, 2.0, 3.0, 4.0))
+    def claim(index, amounts, span, sums):
+        if amounts[index] >= 0:  # so that only some of a warp's threads take part
+            first = reserve(span, amounts[index])
+            for slot in range(first, first + amounts[index]):
+                accumulate(sums, slot, vector(1.0, 2.0, 3.0, 4.0))
 
-    counter, sums = torch.zeros(1, dtype=torch.int32, device=device), torch.zeros(200000, 4, device=device)
-    reserve(200000, counter, sums)
-    assert (sums.cpu() == torch.tensor([1.0, 2, 3, 4])).all()
+    amounts = torch.randint(-5, 9, (100000,), dtype=torch.int32, device=device)
+    amounts[::1000] = 777
+    count = int(amounts.clamp(min=0).sum())
+    span, sums = torch.zeros(2, dtype=torch.int32, device=device), torch.zeros(count, 4, device=device)
+    claim(len(amounts), amounts, span, sums)
+    assert span.tolist() == [0, count] and (sums.cpu() == torch.tensor([1.0, 2, 3, 4])).all()
 
 
 @given(st.integers(0, 3000), st.integers(0, 3000))

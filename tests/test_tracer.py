@@ -12,7 +12,7 @@ from rayloom.nn import OccupancyGrid, composite, march, spherical_harmonics
 from rayloom.scene.scene import History
 from rayloom.volume.compositing import Blend
 from rayloom.volume.marcher import Marcher
-from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_runs
+from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_pieces
 from rayloom.volume.volume_scene import VolumeScene
 
 CAMERA = Camera.looking_at((0.5, -3, 1), (0, 0, 0), width=48, height=40, focal=60)
@@ -110,7 +110,7 @@ class Fused:
         marcher = Marcher(self.field, Space(), device, resolution=16, step=0.1)
         self.rays = camera_rays(CAMERA.resized(12, 10), device)
         self.tracer = marcher.tracer(rays=120, samples=8192, unpruned=marcher.occupancy)
-        self.tracer.batch = self.tracer.batch._replace(cutoff=1e-9)
+        self.tracer.batch = self.tracer.batch._replace(cutoff=1e-9, pieces=self.tracer.batch.pieces._replace(longest=5))
         for buffer, column in zip(self.tracer.batch.rays, self.rays, strict=True):
             buffer.copy_(column)
         self.tracer.ray_span[1] = 120
@@ -128,7 +128,7 @@ class Fused:
         shaping = Shaping(
             torch.tensor([worth], device=device), 0.0, 1.0, batch.scouts, torch.tensor([self.near], device=device)
         )
-        backward_through_runs(batch.runs_used, batch, self.d_pixels, self.regularisers, seed, shaping, found)
+        backward_through_pieces(batch.pieces.used, batch, self.d_pixels, self.regularisers, seed, shaping, found)
         self.tracer.shader.backward(found)
         self.field.collect([(self.tracer.shader, found)])
         result = [parameter.gradient.float().clone() for parameter in self.field.parameters]

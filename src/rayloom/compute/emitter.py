@@ -16,6 +16,25 @@ LARGEST_HALF = 65504.0
 # Without "nnan" and "ninf": a clamp must still turn a NaN into a valid index.
 FAST_MATH = ("contract", "reassoc", "arcp", "nsz", "afn")
 
+# Atomics on one address take turns, and ptxas joins those of a warp only if all of its threads are active. This sums
+# the active threads' amounts one bit at a time, and lets the first of them add the total.
+_RESERVE_AS_A_WARP = """{
+    .reg .b32 active, lower, rest, place, votes, part, before, sum, first;
+    .reg .pred yes;
+    activemask.b32 active; mov.u32 lower, %lanemask_lt;
+    mov.u32 rest, $2; mov.u32 place, 0; mov.u32 before, 0; mov.u32 sum, 0; mov.u32 first, 0;
+NEXT_BIT:
+    and.b32 part, rest, 1; setp.ne.u32 yes, part, 0; vote.sync.ballot.b32 votes, yes, active;
+    popc.b32 part, votes; shl.b32 part, part, place; add.u32 sum, sum, part;
+    and.b32 votes, votes, lower; popc.b32 part, votes; shl.b32 part, part, place; add.u32 before, before, part;
+    add.u32 place, place, 1; shr.u32 rest, rest, 1; setp.ne.u32 yes, rest, 0; vote.sync.any.pred yes, yes, active;
+    @yes bra NEXT_BIT;
+    and.b32 part, active, lower; setp.eq.u32 yes, part, 0;
+    @yes atom.global.add.u32 first, [$1], sum;
+    brev.b32 part, active; clz.b32 part, part; shfl.sync.idx.b32 first, first, part, 31, active;
+    add.u32 $0, first, before;
+}"""
+
 
 class Layout(NamedTuple):
     """How a tensor's rows lie in memory. A width of 0 means that each row is one scalar."""
@@ -227,8 +246,12 @@ class Emitter:
             pointer = self.builder.bitcast(self._place(memory, index)[0], STORAGE["uint8"].as_pointer())
             self.call("llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))  # data, to read, into L1
 
-    def fetch_add(self, memory: Memory, index: Value, amount: Value) -> Value:
-        return self.builder.atomic_rmw("add", self._place(memory, index)[0], self.convert(amount, INT), "monotonic")
+    def reserve(self, span: Memory, amount: Value) -> Value:
+        end, amount = self._place(span, 1)[0], self.convert(amount, INT)
+        if not self.architecture:
+            return self.builder.atomic_rmw("add", end, amount, "monotonic")
+        kind = ir.FunctionType(INT, [LONG, INT])
+        return self.builder.asm(kind, _RESERVE_AS_A_WARP, "=r,l,r", [self.builder.ptrtoint(end, LONG), amount], True)
 
     def accumulate(self, memory: Memory, index: Value, value: Value) -> None:
         if not self.architecture:

@@ -184,8 +184,8 @@ sqrt = primitive(Emitter.sqrt)
 # prefetch(buffer, index) starts to bring a row into the CPU's cache.
 prefetch = primitive(Emitter.prefetch)
 
-# fetch_add(counters, index, amount) adds to an int32 atomically, and returns what it held.
-fetch_add = primitive(Emitter.fetch_add)
+# reserve(span, amount) moves the end of an int32 (first, end) on by `amount` atomically, and returns where it was.
+reserve = primitive(Emitter.reserve)
 
 # accumulate(buffer, index, value) adds to float32s: atomically in CUDA, while a CPU thread must own the row.
 accumulate = primitive(Emitter.accumulate)

@@ -10,7 +10,7 @@ from rayloom.training.evidence import Evidence, gather_evidence
 from rayloom.volume.compositing import Blend
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.occupancy import Occupancy
-from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_runs
+from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_pieces
 
 
 @kernel
@@ -36,8 +36,8 @@ class Shard:
         draw_rays(tracer.ray_span, source, self.seed, batch, self.targets)
         tracer.trace()
         compare(tracer.ray_span, source, self.targets, batch.pixels, self.d_pixels)
-        backward_through_runs(
-            batch.runs_used, batch, self.d_pixels, self.targets.regularisers, self.seed, shaping, self.gradients
+        backward_through_pieces(
+            batch.pieces.used, batch, self.d_pixels, self.targets.regularisers, self.seed, shaping, self.gradients
         )
         tracer.shader.backward(self.gradients)  # type: ignore[attr-defined]
         gather_evidence(self.evidence.span, source, self.targets, batch, self.evidence)

@@ -1,5 +1,6 @@
 """The occupancy marcher as a sampler: renders any number of rays through a field."""
 
+import math
 import queue
 from collections.abc import Mapping
 from functools import cached_property
@@ -18,36 +19,39 @@ from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.tracer import Tracer
 
 _CUTOFF = 0.01
+_MARGIN = 1.3
 
 # The most samples that a ray gets in each round. A round costs a GPU more than a few wasted samples do.
-_GPU_QUOTAS, _CPU_QUOTAS = (4, 4, 12, 48), (3, 3, 4, 8, 16, 32, 64)
+_GPU_QUOTAS, _CPU_QUOTAS = (4, 4, 8, 16, 32, 64, 128), (3, 3, 4, 8, 16, 32, 64)
 
 # Rays and samples at a time. Either holds the longest ray there can be.
-_GPU_ROOM, _CPU_ROOM = (2**20, 6 * 2**20), (2**12, 2**17)
+_GPU_ROOM, _CPU_ROOM = (2**21, 10 * 2**20), (2**12, 2**17)
 
 
 class _Worker:
     """One tracer with its graph. On the CPU it keeps to the thread that calls it."""
 
     def __init__(self, tracer: Tracer, *, recordable: bool) -> None:
-        self.tracer = tracer
+        self.tracer, self._samples_per_ray = tracer, 0.0
         alone = (lambda: graphs.each([tracer], Tracer.trace)) if recordable else tracer.trace
         self._run = graphs.repeater(alone, record=recordable)
 
     def trace(self, rays: Rays, pixels: Pixels, first: int, end: int) -> None:
-        batch, count = self.tracer.batch, end - first
-        for buffer, column in zip(batch.rays, rays, strict=True):
-            if column is not None:
-                buffer[:count] = column[first:end]
-        self.tracer.ray_span[1:].fill_(count)
-        self._run(1)
-        if (wanted := self.tracer.samples_wanted()) <= batch.room:
+        """In parts that would have fitted the last time. A part in which some rays found no room is traced again."""
+        batch = self.tracer.batch
+        while first < end:
+            parts = math.ceil((end - first) * self._samples_per_ray * _MARGIN / batch.room)
+            count = math.ceil((end - first) / max(parts, 1))
+            for buffer, column in zip(batch.rays, rays, strict=True):
+                if column is not None:
+                    buffer[:count] = column[first : first + count]
+            self.tracer.ray_span[1:].fill_(count)
+            self._run(1)
             for column, buffer in zip(pixels, batch.pixels, strict=True):
-                column[first:end] = buffer[:count]
-            return
-        size = max(1, count // (wanted // batch.room + 1))  # some rays found no room: again, in smaller parts
-        for start in range(first, end, size):
-            self.trace(rays, pixels, start, min(start + size, end))
+                column[first : first + count] = buffer[:count]
+            wanted = self.tracer.samples_wanted()
+            self._samples_per_ray = wanted / count
+            first += count if wanted <= batch.room else 0
 
 
 class Marcher:

@@ -10,6 +10,7 @@ from rayloom.compute.arguments import Constant
 from rayloom.compute.language import Buffer
 
 MAX_RESOLUTION = 512
+_GPU_WINDOW, _CPU_WINDOW = 8.0, 16.0
 _REACHES = (1, 1, 2, 4, 8)  # the steps by which the occupied cells are grown, to measure clearance
 
 
@@ -71,7 +72,7 @@ class Occupancy:
             bounds=torch.tensor([[-1.0] * 3, [1.0] * 3], device=device) * 2 ** (boxes - 1),
             boxes=boxes,
             nested=Constant(boxes > 1),
-            window=torch.arange(8.0 if devices.is_gpu(device) else 16.0, device=device)[None],
+            window=torch.arange(_GPU_WINDOW if devices.is_gpu(device) else _CPU_WINDOW, device=device)[None],
         )
 
     @property

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, Vector, fetch_add, function, log, to_int, vector, zeros_like
+from rayloom.compute.language import Buffer, Vector, function, log, reserve, to_int, vector, zeros_like
 from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Field, Pixels, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
@@ -22,14 +23,24 @@ from rayloom.volume.regularisers import MOMENTS, gather_moments
 DROPPED = -1.0  # the transmittance of a ray whose samples found no room
 _NOTHING = float("nan")
 _SKY_DISTANCE = 1e6
+_GPU_PIECE = 8  # samples: one thread takes a piece, and all wait for the longest
+_SCOUT_STEPS_ACROSS = (320, 160)  # at most, in one box and in nested ones; scouts are the longest rays
 _LEFT = -1.0  # where a ray resumes that has left the grid
 
 
 class Runs(NamedTuple):
-    """Consecutive samples of one ray, with what the ray had gathered before them."""
+    """The consecutive samples that a ray gets in one round."""
 
     place: Buffer  # ray, first sample, end sample
     resume: Buffer  # where on its path the ray goes on
+
+
+class Pieces(NamedTuple):
+    """For the backward pass: parts of runs, with what their ray had gathered before them."""
+
+    used: Buffer
+    longest: int
+    place: Buffer
     before: Buffer  # colour and transmittance
     moments: Buffer  # of the regularisers
 
@@ -44,9 +55,11 @@ class Batch(NamedTuple):
     pixels: Pixels
     training: bool
     unpruned: Grid  # what scouts march through
+    scout_step: float  # their shortest
     scouts: Buffer
     moments: Buffer
     runs: Runs
+    pieces: Pieces
     samples: Samples
     shading: Shading
     room: int
@@ -55,8 +68,10 @@ class Batch(NamedTuple):
 
 
 @function
-def place_run(batch: Batch, ray: int, t: float, quota: int, so_far: Blend) -> None:
-    grid, step = batch.unpruned if batch.training and batch.scouts[ray] else batch.grid, batch.step[0]
+def place_run(batch: Batch, ray: int, t: float, quota: int) -> None:
+    grid, step = batch.grid, batch.step[0]
+    if batch.training and batch.scouts[ray]:
+        grid, step = batch.unpruned, max(step, batch.scout_step)
     path = clip(grid, batch.rays.origin[ray], batch.rays.direction[ray])
     window = next_window(grid, path, t, step)
     count = count_samples(grid, path, window, step, quota)
@@ -65,7 +80,7 @@ def place_run(batch: Batch, ray: int, t: float, quota: int, so_far: Blend) -> No
     needed = count + (1 if meets_sky else 0)
     if needed == 0:
         return
-    first = fetch_add(batch.samples_used, 1, needed)
+    first = reserve(batch.samples_used, needed)
     if first < 0 or first + needed > batch.room:
         batch.pixels.transmittance[ray] = DROPPED
         return
@@ -74,11 +89,8 @@ def place_run(batch: Batch, ray: int, t: float, quota: int, so_far: Blend) -> No
         sky = first + count
         batch.samples.position[sky], batch.samples.ray[sky] = path.direction * _SKY_DISTANCE, ray
         batch.samples.distance[sky], batch.samples.step[sky] = _SKY_DISTANCE, SKY_STEP
-    run = fetch_add(batch.runs_used, 1, 1)
+    run = reserve(batch.runs_used, 1)
     batch.runs.place[run], batch.runs.resume[run] = vector(ray, first, first + needed), _LEFT if leaves else resume
-    batch.runs.before.colour[run], batch.runs.before.transmittance[run] = so_far
-    if batch.training:
-        batch.runs.moments[run] = batch.moments[ray]
 
 
 @kernel
@@ -87,37 +99,44 @@ def start_rays(ray: int, batch: Batch, quota: int) -> None:
     batch.pixels.colour[ray], batch.pixels.transmittance[ray], batch.pixels.distance[ray] = nothing, 1.0, _NOTHING
     if batch.training:
         batch.moments[ray] = 0.0
-    place_run(batch, ray, batch.jitter[ray] * batch.step[0], quota, Blend(nothing, 1.0))
+    place_run(batch, ray, batch.jitter[ray] * batch.step[0], quota)
 
 
 @kernel
 def advance_rays(run: int, batch: Batch, quota: int) -> None:
     """Composites a shaded run, and places the ray's next one if light still passes."""
     place, samples, shading, pixels = batch.runs.place[run], batch.samples, batch.shading, batch.pixels
-    ray, depth = place.x, 0.0
-    blend = Blend(batch.runs.before.colour[run], batch.runs.before.transmittance[run])
+    ray, depth, pieces = place.x, 0.0, batch.pieces
+    blend, moments = Blend(pixels.colour[ray], pixels.transmittance[ray]), batch.moments[ray if batch.training else 0]
+    piece_end = place.y
     for sample in range(place.y, place.z):
+        if batch.training and sample == piece_end:
+            piece, piece_end = reserve(pieces.used, 1), min(sample + pieces.longest, place.z)
+            pieces.place[piece], pieces.moments[piece] = vector(ray, sample, piece_end), moments
+            pieces.before.colour[piece], pieces.before.transmittance[piece] = blend
         density, step, distance, before = shading.density[sample], samples.step[sample], samples.distance[sample], blend
         blend, depth = absorb(before, density, step, shading.colour[sample]), density * step
         if batch.training:
-            batch.moments[ray] = gather_moments(batch.moments[ray], before, blend, distance, step)
+            moments = gather_moments(moments, before, blend, distance, step)
         elif before.transmittance > 0.5 >= blend.transmittance and step < SKY_STEP:
             pixels.distance[ray] = distance - 0.5 * step + log(2.0 * before.transmittance) / density
         if blend.transmittance < batch.cutoff:
             # The little that would pass is taken to look like the rest.
-            pixels.colour[ray], pixels.transmittance[ray] = blend.colour / (1.0 - blend.transmittance), 0.0
-            return
+            blend = Blend(blend.colour / (1.0 - blend.transmittance), 0.0)
+            break
     pixels.colour[ray], pixels.transmittance[ray] = blend
-    if quota == 0 or batch.runs.resume[run] == _LEFT:
+    if batch.training:
+        batch.moments[ray] = moments
+    if blend.transmittance == 0.0 or quota == 0 or batch.runs.resume[run] == _LEFT:
         return
     if quota < UNLIMITED and depth > 0.1:  # inside a surface: ask only for what its density would take to end the ray
         quota = min(quota, to_int(log(blend.transmittance / batch.cutoff) / depth) + 1)
-    place_run(batch, ray, batch.runs.resume[run], quota, blend)
+    place_run(batch, ray, batch.runs.resume[run], quota)
 
 
 @kernel
 def clear_counts(_: int, batch: Batch, new_samples: Buffer, new_runs: Buffer) -> None:
-    batch.samples_used[1] = batch.runs_used[1] = new_samples[1] = new_runs[1] = 0
+    batch.samples_used[1] = batch.runs_used[1] = batch.pieces.used[1] = new_samples[1] = new_runs[1] = 0
 
 
 @kernel
@@ -156,7 +175,8 @@ class Tracer:
     ) -> None:
         device, channels = step.device, field.channels
         training = unpruned is not None
-        before = Shading.zeros(samples, channels, device)
+        pieces = samples if training else 1
+        before = Shading.zeros(pieces, channels, device)
         self.batch = Batch(
             grid=occupancy.grid,
             step=step,
@@ -167,13 +187,19 @@ class Tracer:
             pixels=Pixels.empty(rays, channels, device),
             training=training,
             unpruned=(unpruned or occupancy).grid,
+            scout_step=2 / _SCOUT_STEPS_ACROSS[occupancy.boxes > 1],
             scouts=torch.zeros(rays, dtype=torch.uint8, device=device),
             moments=torch.zeros(rays if training else 1, MOMENTS, device=device),
             runs=Runs(
                 place=torch.zeros(samples, 3, dtype=torch.int32, device=device),
                 resume=torch.zeros(samples, device=device),
+            ),
+            pieces=Pieces(
+                used=new_span(device),
+                longest=_GPU_PIECE if devices.is_gpu(device) else samples,
+                place=torch.zeros(pieces, 3, dtype=torch.int32, device=device),
                 before=Blend(before.colour, before.density),
-                moments=torch.zeros(samples if training else 1, MOMENTS, device=device),
+                moments=torch.zeros(pieces, MOMENTS, device=device),
             ),
             samples=Samples.zeros(samples, device),
             shading=Shading.zeros(samples, channels, device),

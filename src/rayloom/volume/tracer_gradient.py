@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, absolute, arange, fetch_add, total, uniform
+from rayloom.compute.language import Buffer, absolute, arange, reserve, total, uniform
 from rayloom.scene.protocols import Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb, absorb_backward
 from rayloom.volume.marching import cell_at
@@ -39,8 +39,8 @@ class SampleGradients(NamedTuple):
 
 
 @kernel
-def backward_through_runs(
-    run: int,
+def backward_through_pieces(
+    piece: int,
     batch: Batch,
     d_pixels: Blend,
     regularisers: Buffer,
@@ -53,14 +53,14 @@ def backward_through_runs(
 
     `regularisers` has each ray's weights of the distortion loss and the depth loss, and its measured distance.
     """
-    place, samples = batch.runs.place[run], batch.samples
+    place, samples = batch.pieces.place[piece], batch.samples
     ray = place.x
     final = Blend(batch.pixels.colour[ray], batch.pixels.transmittance[ray])
     if final.transmittance == DROPPED:
         return
     d_final = Blend(d_pixels.colour[ray], d_pixels.transmittance[ray])
-    before = Blend(batch.runs.before.colour[run], batch.runs.before.transmittance[run])
-    moments, credit = batch.runs.moments[run], uniform(~seed[0], run, arange(1)).x
+    before = Blend(batch.pieces.before.colour[piece], batch.pieces.before.transmittance[piece])
+    moments, credit = batch.pieces.moments[piece], uniform(~seed[0], piece, arange(1)).x
     d_distortion, d_depth, measured = regularisers[ray, 0], regularisers[ray, 1], regularisers[ray, 2]
     near = shaping.near[0]
     for sample in range(place.y, place.z):
@@ -89,7 +89,7 @@ def backward_through_runs(
         credit += chance
         if credit >= 1.0:
             credit -= 1.0
-            row = fetch_add(gradients.span, 1, 1)
+            row = reserve(gradients.span, 1)
             gradients.sample[row] = sample
             gradients.shading.density[row], gradients.shading.colour[row] = d_density / chance, d_colour / chance
         if after.transmittance < batch.cutoff:
