@@ -101,3 +101,10 @@ def test_a_masked_sky_does_not_cut_off_the_ground(landscape, tmp_path):
     views = list(changed(landscape.training, tmp_path, lambda pixels: pixels * ~next(skies)[..., None]))
     space = space_of(views)
     assert space.boxes > 1 and not space.sky
+
+
+@pytest.mark.parametrize("count", [3, 4, 5])
+def test_a_few_views_are_enough_to_close_in_an_object(still_life, count):
+    space = space_of(still_life.training[10 : 10 + count])
+    points = surface_points("still-life", still_life.cameras[::5])
+    assert space.bounded and space.radius < 2.5 and np.abs(space.normalise(points)).max() < 1

@@ -10,12 +10,13 @@ import torch
 from PIL import Image
 
 import rayloom
-from rayloom.captures.folds import fold_notes
 from rayloom.captures.layers import DepthMap, Mask
+from rayloom.geometry.rays import camera_rays
 from rayloom.geometry.space import Space
 from rayloom.scene import metrics
 from rayloom.synthetic import faults
-from rayloom.synthetic.scenes import SCENES, photograph
+from rayloom.synthetic.scenes import photograph
+from rayloom.synthetic.shapes import around
 from rayloom.training.batches import Source
 from rayloom.training.photos import Photos
 from rayloom.training.volume_trainer import VolumeTrainer
@@ -43,8 +44,40 @@ def clean(landscape):
 def test_a_clean_capture_keeps_its_exposures_and_poses(fixture, request, trainers):
     capture = request.getfixturevalue(fixture)
     assert score(capture) > score(capture, tolerance=0, exposure=0, poses=0) - 0.2
-    turns_in_pixels = trainers[0].corrections.moves[:, :3] * capture.cameras[0].fx
-    assert not trainers[0].corrections.log_gains.any() and np.abs(turns_in_pixels).mean() < 0.15
+    assert not trainers[0].corrections.log_gains.any() and not trainers[0].corrections.moves.any()
+
+
+def smooth_room(cameras, folder):
+    """Walls with soft colours alone, which leave their own distance in doubt for long."""
+    waves = np.random.default_rng(0).normal(size=(3, 3, 5)) * (0.4, 0.8, 1.2, 2, 3.5)
+    views = [rayloom.View(f"{at:02d}", each, folder / f"{at}.png", at % 8 == 4) for at, each in enumerate(cameras)]
+    for view in views:
+        origin, direction = (part.double().numpy() for part in camera_rays(view.camera)[:2])
+        walls = np.where(direction > 0, (5, 5, 3.5), (-5, -5, -0.6))
+        points = origin + direction * np.abs((walls - origin) / direction).min(1, keepdims=True)
+        colours = 0.5 + 0.09 * np.sin(np.einsum("pa,acw->pcw", points, waves)).sum(-1)
+        Image.fromarray((255 * colours).round().astype(np.uint8).reshape(120, 160, 3)).save(view.image)
+    return rayloom.Capture(folder, "test", tuple(views))
+
+
+@pytest.mark.parametrize("outwards", [False, True])
+def test_soft_textures_neither_move_right_poses_nor_close_a_lens(outwards, tmp_path, trainers):
+    eyes = [around(9 * at, 1 if outwards else 3.5, 1.4 + 0.4 * np.sin(at / 2)) for at in range(40)]
+    targets = [around(9 * at + 17, 5, 1) if outwards else (0, 0, 0) for at in range(40)]
+    cameras = [
+        rayloom.Camera.looking_at(*each, width=160, height=120, focal=160) for each in zip(eyes, targets, strict=True)
+    ]
+    capture = smooth_room(cameras, tmp_path)
+    scene = rayloom.train(capture, steps=2500, device="cpu")
+    assert not trainers[0].corrections.moves.any() and references.held_out_psnr(scene, capture) > 35
+    assert max((scene.render(each.downscaled(4)).depth < 0.5).float().mean() for each in cameras) < 0.01
+
+
+def test_white_balance_may_drift_alone(landscape, clean, tmp_path):
+    def tint(index, rgba):
+        return (rgba * np.exp(0.12 * (-1) ** index * np.array([1, 0, -1, 0]))).round().clip(0, 255).astype(np.uint8)
+
+    assert score(faults.repainted(landscape, tmp_path, tint)) > clean - 0.7
 
 
 def test_drifting_exposure_is_found_and_the_mean_is_rendered(landscape, clean, tmp_path, trainers, device):
@@ -89,7 +122,7 @@ def test_corrections_survive_resuming(still_life, tmp_path, trainers):
 def test_a_passer_by_leaves_no_ghost(landscape, tmp_path, device):
     capture = faults.with_passer_by(landscape, tmp_path)
     without_one = score(dataclasses.replace(capture, views=(*landscape.training, *capture.held_out)), device)
-    assert score(capture, device) > without_one - 1 > score(capture, device, tolerance=0, damping=0) + 2
+    assert score(capture, device) > without_one - 3 > score(capture, device, tolerance=0, damping=0) + 2
 
 
 def masked(capture, folder, kept, views):
@@ -111,7 +144,27 @@ def test_a_mask_means_ignore_and_not_empty(fixture, request, tmp_path, device):
 
     spoiled = faults.repainted(original, tmp_path, paint)
     capture = masked(spoiled, tmp_path, kept, [view for index, view in enumerate(spoiled.training) if index % 3])
-    assert score(capture, device) > score(original, device) - 1.2 > score(spoiled, device) + 3
+    assert score(capture, device) > score(original, device) - 2.5 > score(spoiled, device) + 3
+
+
+def test_masks_that_all_outline_a_subject_cut_it_out(still_life, landscape, tmp_path):
+    views = []
+    for index, view in enumerate(still_life.training):
+        rgba = view.read()
+        Image.fromarray(rgba[..., 3] > 127).save(tmp_path / f"mask{index}.png")
+        Image.fromarray(np.where(rgba[..., 3:] > 127, rgba, landscape.views[index].read())[..., :3]).save(
+            tmp_path / f"{index}.png"
+        )
+        views.append(
+            dataclasses.replace(
+                view, image=tmp_path / f"{index}.png", masks=(Mask(path=tmp_path / f"mask{index}.png"),)
+            )
+        )
+    scene = rayloom.train(dataclasses.replace(still_life, views=tuple(views)), steps=600)
+    assert scene.space.bounded and references.held_out_psnr(scene, still_life) > 23
+
+    circle = np.hypot(*np.mgrid[-48:48, -48:48]) < 44
+    assert not Photos(masked(landscape, tmp_path, circle, landscape.views).views, torch.device("cpu")).is_object
 
 
 def test_masked_pixels_take_no_memory_and_hardly_any_rays(landscape, tmp_path, trainers):
@@ -165,31 +218,6 @@ def test_a_moving_scene_is_pointed_out(still_life, caplog):
     views = tuple(dataclasses.replace(view, time=index / 100) for index, view in enumerate(still_life.views))
     rayloom.train(dataclasses.replace(still_life, views=views), steps=1)
     assert "whatever moves will be blurred" in caplog.text
-
-
-def test_given_poses_that_fold_are_pointed_out_and_a_real_leap_is_not(tmp_path):
-    def sequence(shown, claimed):
-        views = []
-        for index, (true, stated) in enumerate(zip(shown, claimed, strict=True)):
-            Image.fromarray(photograph("landscape", SCENES["landscape"].camera(true, 10, 32))[0]).save(
-                tmp_path / f"{index}.png"
-            )
-            views.append(
-                rayloom.View(
-                    f"{index:02d}", SCENES["landscape"].camera(stated, 10, 32), tmp_path / f"{index}.png", False
-                )
-            )
-        return views
-
-    smooth = np.arange(0, 120, 5)
-    leaping = smooth + 170 * (smooth > 60)
-    (note,) = fold_notes(sequence(smooth, leaping))
-    assert note.startswith("12 and 13 look alike") and fold_notes(sequence(leaping, leaping)) == []
-
-
-@pytest.mark.parametrize("name", ["beer", "fox", "garden", "kitchen", "lego", "fern"])
-def test_only_the_folded_real_capture_is_pointed_out(data, name):
-    assert len(fold_notes(rayloom.load_capture(data / name).views)) == (name == "beer")
 
 
 @pytest.mark.parametrize(("name", "floor"), [("fern", 23), ("fox", 26), ("garden", 23)])

@@ -330,21 +330,27 @@ def test_poses_are_kept_while_the_source_is_unchanged(photos, solved):
     changes = [
         lambda: save(noise(0), photos / "05.jpg"),
         (photos / "06.jpg").unlink,
-        (place / "images" / "00.jpg").unlink,
+        (photos.parent / "photos.poses-3" / "images" / "00.jpg").unlink,
     ]
     for count, change in enumerate(changes, 2):
         change()
         assert kept_capture(photos) is None
         assert posed_capture(photos).views[0].name == "images/00.jpg" and len(solved) == count
+    assert len(load_capture(place).views) == 11  # models were trained in that world
+    for file in photos.iterdir():
+        os.utime(file, (1, 1))
+    assert kept_capture(photos).source.name == "photos.poses-4"
 
 
-@pytest.mark.parametrize("obstacle", ["read-only", "taken"])
-def test_poses_are_kept_in_the_cache_if_not_beside_the_source(photos, solved, monkeypatch, obstacle):
-    if obstacle == "taken":
-        write_transforms(photos.parent / "photos.poses" / "transforms.json", [on_orbit(0)], ["mine.jpg"])
-    else:
-        (photos.parent / "cache").mkdir()
-        monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != photos.parent)
+def test_a_folder_of_the_users_with_that_name_is_left_alone(photos, solved):
+    write_transforms(photos.parent / "photos.poses" / "transforms.json", [on_orbit(0)], ["mine.jpg"])
+    assert posed_capture(photos).source.name == "photos.poses-2"
+    assert "mine.jpg" in (photos.parent / "photos.poses" / "transforms.json").read_text()
+
+
+def test_poses_are_kept_in_the_cache_if_not_beside_the_source(photos, solved, monkeypatch):
+    (photos.parent / "cache").mkdir()
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != photos.parent)
     capture = posed_capture(photos)
     assert capture.source.parent == photos.parent / "cache" / "poses"
     assert kept_capture(photos).source == capture.source

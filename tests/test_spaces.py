@@ -40,6 +40,13 @@ def looking_down_in_rows():
     return [camera(eye, (*eye[:2], 0), up=((-1) ** (index // 9), 0, 0)) for index, eye in enumerate(places)]
 
 
+def test_oblique_rows_are_aerial_too():
+    tilted = [
+        camera(each.position, each.position - np.array([2 * each.pose[0, 1], 0, 4])) for each in looking_down_in_rows()
+    ]
+    assert open_space(tilted, NO_POINTS, sky=True).kind == "aerial"
+
+
 def circling():
     return [camera(around(137.5 * index, 3.6, 1 + index / 40), (0, 0, 0.9)) for index in range(40)]
 

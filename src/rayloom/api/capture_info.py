@@ -10,9 +10,9 @@ import torch
 from rayloom.api.poses import kept_capture
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.finding import list_images
-from rayloom.captures.folds import fold_notes
 from rayloom.captures.images import read_header
 from rayloom.captures.load import NoPosesError, load_capture
+from rayloom.captures.screening import screened
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
@@ -33,7 +33,8 @@ def describe_capture(path: Path) -> dict[str, Any]:
 
 
 def _with_poses(capture: Capture) -> dict[str, Any]:
-    views, points, notes = capture.views, len(capture.points()), [*capture.notes, *fold_notes(capture.views)]
+    capture = screened(capture)
+    views, points, notes = capture.views, len(capture.points()), list(capture.notes)
     try:
         space = _space(capture)
         found = dataclasses.asdict(space) | {"centre": list(space.centre)}

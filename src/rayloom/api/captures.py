@@ -1,10 +1,15 @@
 """Captures by their path, whether or not they came with poses."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from rayloom.api.models import FilePath
 from rayloom.api.poses import kept_capture, posed_capture
 from rayloom.captures.capture import Capture
 from rayloom.captures.load import NoPosesError, load_capture
 from rayloom.errors import RayloomError
+from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, silent
 
 
@@ -16,14 +21,18 @@ def open_capture(path: FilePath, *, progress: Progress = silent) -> Capture:
         return posed_capture(error.pictures, progress=progress)
 
 
-def reopen_capture(path: FilePath) -> Capture:
-    """The capture that a model was trained on. Poses that were recovered anew would lie in another world."""
+def reopen_capture(path: FilePath, trained: Sequence[Camera]) -> Capture:
+    """The capture of a model that was `trained` on some of its cameras.
+
+    Poses that were recovered anew would lie in another world.
+    """
     try:
         return load_capture(path)
     except NoPosesError as error:
-        if capture := kept_capture(error.pictures):
+        capture = kept_capture(error.pictures)
+        if capture and any(np.allclose(camera.pose, trained[0].pose) for camera in capture.cameras):
             return capture
         raise RayloomError(
-            f"{error.pictures}: has no poses, or has changed since they were recovered; "
+            f"{error.pictures}: has no poses of this model, or has changed since; "
             "give the folder with the transforms.json that the model was trained on"
         ) from error

@@ -46,7 +46,7 @@ def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1,
     Masked pixels are left out.
     """
     if not isinstance(capture, Capture):
-        capture = reopen_capture(capture)
+        capture = reopen_capture(capture, scene.history.cameras)
         for note in capture.notes:
             log.warning("%s", note)
     capture = capture.downscaled(downscale)

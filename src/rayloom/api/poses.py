@@ -2,12 +2,15 @@
 
 import hashlib
 import os
+import sys
 import time
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rayloom.api.models import FilePath
+from rayloom.captures import checks
 from rayloom.captures.capture import Capture
 from rayloom.captures.load import load_capture
 from rayloom.captures.poses import folder, shots
@@ -20,6 +23,7 @@ from rayloom.files import check_free
 from rayloom.progress import Progress, silent
 
 _NAMES_IN_A_NOTE = 10
+_SAMPLES, _SAMPLE_BYTES = 8, 8192
 
 
 @dataclass(frozen=True)
@@ -79,25 +83,25 @@ def recover_poses(
 def posed_capture(source: FilePath, *, progress: Progress = silent) -> Capture:
     """The capture of a video or a folder of photographs, whose poses are recovered once and kept while it is unchanged.
 
-    They are kept beside it as NAME.poses, or in Rayloom's cache directory if that cannot be written.
+    They are kept beside it as NAME.poses, or in Rayloom's cache directory if that cannot be written. Poses of
+    an earlier state are left, since models were trained in their world: new ones go to NAME.poses-2, and so on.
     """
     if capture := kept_capture(source):
         return capture
-    beside, cached = _places(Path(source))
+    beside, cached = (_numbered(place)[-1] for place in _places(Path(source)))
     try:
-        check_free(beside, force=True)
-        folder.replaceable(beside, [])
+        check_free(beside, force=False)
         place = beside
     except RayloomError:
         place = cached
-    recover_poses(source, place, force=True, progress=progress)
+    recover_poses(source, place, progress=progress)
     return _loaded(place, f"poses were recovered, and are kept in {place}")
 
 
 def kept_capture(source: FilePath) -> Capture | None:
     """What `posed_capture` has kept of this source, if that has not changed since. Recovers and writes nothing."""
     fingerprint = _fingerprint(shots.source_files(Path(source)))
-    for place in _places(Path(source)):
+    for place in (each for first in _places(Path(source)) for each in _numbered(first)[:-1]):
         record = folder.read_record(place)
         if record.get("source") == fingerprint and all((place / str(name)).is_file() for name in record["files"]):
             return _loaded(place, f"poses were recovered earlier, and read from {place}")
@@ -110,9 +114,25 @@ def _places(source: Path) -> tuple[Path, Path]:
     return whole.parent / f"{whole.name}.poses", cache.directory() / "poses" / f"{whole.name[:40]}-{digest}"
 
 
+def _numbered(first: Path) -> list[Path]:
+    """The places of that name that are taken, and then the next one."""
+    places = [first]
+    while os.path.lexists(places[-1]):
+        places.append(first.with_name(f"{first.name}-{len(places) + 1}"))
+    return places
+
+
 def _fingerprint(files: Sequence[Path]) -> str:
-    states = [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
-    return hashlib.sha256(ascii(states).encode()).hexdigest()
+    """Of names, sizes and samples of the contents. Times would change with every copy."""
+    digest = hashlib.sha256()
+    for file in files:
+        with checks.reading(file, sys.maxsize), file.open("rb") as data:
+            size = file.stat().st_size
+            digest.update(ascii((unicodedata.normalize("NFC", file.name), size)).encode())
+            for sample in range(_SAMPLES):
+                data.seek(size * sample // _SAMPLES)
+                digest.update(data.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _loaded(place: Path, note: str) -> Capture:

@@ -10,7 +10,7 @@ from rayloom.api.captures import open_capture, reopen_capture
 from rayloom.api.evaluate import unseen
 from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
 from rayloom.captures.capture import Capture, View
-from rayloom.captures.folds import fold_notes
+from rayloom.captures.screening import screened
 from rayloom.compute import devices, threads
 from rayloom.errors import DivergedError, RayloomError
 from rayloom.files import check_free, remove_leftovers
@@ -78,15 +78,21 @@ def train(
         raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
     model = None if output is None else Path(output)
     saved = _checkpoint_to_resume(model, resume=resume, force=force)
-    finished = model if model and resume and saved is None and model.exists() else None
-    if isinstance(capture, Capture):
-        told = capture.notes
-    else:
-        capture, told = reopen_capture(capture) if saved or finished else open_capture(capture, progress=progress), ()
-    capture = capture.downscaled(downscale) if hold_out is None else capture.downscaled(downscale).holding_out(hold_out)
+    finished = _finished_model(model, where) if model and resume and saved is None and model.exists() else None
+    told = capture.notes if isinstance(capture, Capture) else ()
+    if not isinstance(capture, Capture):
+        earlier = saved or finished
+        capture = (
+            reopen_capture(capture, earlier.history.cameras) if earlier else open_capture(capture, progress=progress)
+        )
+    capture = capture.downscaled(downscale)
+    capture = screened(capture if hold_out is None else capture.holding_out(hold_out))
     _tell_notes(capture, told, method)
     if finished:
-        return _already_finished(finished, capture, where)
+        if len(unseen(finished, capture.views)) == len(capture.views):
+            raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
+        log.warning("%s is already finished", model)
+        return finished
 
     with threads.exclusive():
         views = saved.views_in(capture) if saved else fitted(capture.training, where)
@@ -105,8 +111,7 @@ def train(
 
 
 def _tell_notes(capture: Capture, told: Sequence[str], method: str) -> None:
-    capture.points()  # adds a note if they are damaged
-    for note in (*capture.notes[len(told) :], *fold_notes(capture.views)):
+    for note in capture.notes[len(told) :]:
         log.warning("%s", note)
     if len({view.time for view in capture.training}) > 1:
         log.warning("the frames have times, but %s learns one still scene: whatever moves will be blurred", method)
@@ -126,13 +131,10 @@ def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> C
     return Checkpoint(path) if resume and path.exists() else None
 
 
-def _already_finished(model: Path, capture: Capture, device: Device) -> Scene:
+def _finished_model(model: Path, device: Device) -> Scene:
     scene = load(model, device=device)
     if not scene.history.finished:
         raise RayloomError(f"{model}: is unfinished, but its checkpoint is gone; start anew with --force")
-    if len(unseen(scene, capture.views)) == len(capture.views):
-        raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
-    log.warning("%s is already finished", model)
     return scene
 
 

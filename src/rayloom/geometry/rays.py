@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, dot, function, maximum, sqrt, to_float, to_int, vector
@@ -22,7 +23,7 @@ from rayloom.geometry.lenses import (
 from rayloom.geometry.space import Space
 
 _FISHEYE, _EQUIRECTANGULAR = float(LENSES.index("fisheye")), float(LENSES.index("equirectangular"))
-_TINY = 1e-30
+_TINY, _NOWHERE = 1e-30, float("nan")
 
 
 class Rays(NamedTuple):
@@ -132,3 +133,16 @@ def camera_rays(camera: Camera, device: torch.device | str = "cpu", space: Space
     rays = Rays.empty(camera.width * camera.height, torch.device(device))
     aim_at_every_pixel(len(rays.origin), CameraTable.of([camera], space, torch.device(device)), rays)
     return rays
+
+
+@kernel
+def project_offsets(point: int, cameras: CameraTable, offsets: Buffer, pixels: Buffer) -> None:
+    pixel, _, visible = project(cameras, 0, offsets[point])
+    pixels[point] = pixel if visible else vector(_NOWHERE, _NOWHERE)
+
+
+def pixels_of(camera: Camera, offsets: NDArray[np.float64]) -> NDArray[np.float32]:
+    """(points, 2) where the camera shows what lies at `offsets` from it; NaN where its lens cannot."""
+    pixels, table = torch.empty(len(offsets), 2), CameraTable.of([camera], Space(), torch.device("cpu"))
+    project_offsets(len(offsets), table, torch.from_numpy(offsets).float().contiguous(), pixels)
+    return pixels.numpy()

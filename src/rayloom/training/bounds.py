@@ -178,7 +178,8 @@ class Bounds:
         views, hit = self._silhouettes.views, best > 0
         least = best.new_full((views,), views).scatter_reduce(0, picks[hit, 0].long(), best[hit], "amin")
         wrong_views = min(self._silhouettes.mistakes, math.ceil(_ALPHA_MISTAKES * views))  # such as by a bad pose
-        return max(1, int(least.sort().values[wrong_views]) // 2)
+        fewest = int(least.sort().values[wrong_views])
+        return max(1, fewest // 2 if views > _FEW_VIEWS else fewest - (fewest > 3))  # two or three close in nothing
 
     @cached_property
     def _witnesses(self) -> Tensor:

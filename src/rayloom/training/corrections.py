@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rayloom.progress import log
 from rayloom.scene.model_file import expect
 from rayloom.training.batches import Source
 from rayloom.training.evidence import POSE, Evidence
@@ -24,14 +25,15 @@ _FIRST_WIDENING = 4  # of the reach: wrong poses blur the scene further
 _EARLY, _GLANCE = 0.15, 4  # later than this, while nothing seems wrong, only one ray in so many is looked at
 _RAYS = 100  # for each photograph, between two corrections
 _FIRST_EXPOSURE, _FIRST_POSE = 192, 256  # steps; the fog before them says nothing
-_EXPOSURE_PRIOR, _POSE_PRIOR = 0.005, 0.003  # the pull towards what was given, beside that of the evidence
+_EXPOSURE_PRIOR, _POSE_PRIOR = 0.005, 0.04  # the pull towards what was given, beside that of the evidence
 _EXPOSURE_RATE, _DRIFT_SIGHTINGS = 0.5, 3
 _MEMORY = 0.9
 _LIKELY, _CERTAIN = 12.0, 60.0  # chi-squares of six degrees of freedom
 
-# Shares of a photograph's squared error that moving its camera would remove. With right poses it is about 0.002, and
-# acting on that only shakes them.
-_SHAKY_CAPTURE, _WRONG_POSE, _WORTH_MOVING = 0.005, 0.03, 0.001
+# Shares of a photograph's squared error that moving its camera would remove.
+_NOTICEABLE, _PLAIN, _WRONG_POSE = 0.007, 0.05, 0.1
+_LEAST_OFFSET, _WRONG_OFFSET, _STANDS_OUT = 0.1, 1.0, 5  # in pixels, and in times the other photographs' offset
+_STAYS, _PATIENCE, _MENDED = 0.8, 2.5, 0.1  # of the worst offset; of the steps at the first sign; of the worst offset
 
 
 class Corrections:
@@ -44,7 +46,9 @@ class Corrections:
         self._unused, self._pose_sums = np.zeros((2, source.views, POSE + 1, 8))
         self._parts: list[Tensor] = []
         self._span, self._reach = new_span(source.gains.device), source.gains.new_zeros(1, dtype=torch.int32)
-        self._last_change = np.zeros(source.views)
+        self._last_change = np.zeros_like(self.log_gains)
+        self._first_seen, self._worst_offset = np.zeros((2, 1))
+        self._focals = source.cameras.focal.mean(1).tolist()
         self._unused_rays, self._drifts, self._shaky = np.zeros((3, 1))
 
     @property
@@ -81,7 +85,7 @@ class Corrections:
         if self.pose_rate and steps >= _FIRST_POSE:
             self._pose_sums[:, :POSE, -1] *= _MEMORY  # a variance fades by the square
             self._pose_sums[:] = _MEMORY * self._pose_sums + sums
-            self._correct_poses(pace * self.pose_rate)
+            self._correct_poses(steps, pace)
 
     def _correct_exposure(self, products: Array, squares: Array, pace: float) -> None:
         prior = _EXPOSURE_PRIOR * squares.mean() + 1e-9
@@ -89,30 +93,51 @@ class Corrections:
         change -= change.mean(0)
         # The product of two separate estimates holds no noise, on average.
         if not self._drifts >= _DRIFT_SIGHTINGS:
-            seen = (change.mean(1) * self._last_change).mean() > self.least_drift**2
-            self._drifts[:], self._last_change[:] = (self._drifts + 1) * seen, change.mean(1)
+            seen = (change * self._last_change).mean() > self.least_drift**2
+            self._drifts[:], self._last_change[:] = (self._drifts + 1) * seen, change
         if self._drifts >= _DRIFT_SIGHTINGS:
             self.log_gains += pace * _EXPOSURE_RATE * change
             self._apply_gains()
 
-    def _correct_poses(self, rate: float) -> None:
+    def _correct_poses(self, steps: int, pace: float) -> None:
         """One step of Gauss-Newton, for the photographs whose evidence is beyond doubt."""
         sums = self._pose_sums
         normal, slope, squared_error = sums[:, :POSE, :POSE], sums[:, :POSE, POSE], sums[:, POSE, POSE] + 1e-9
-        variance = (sums[:, :3, -1].sum(1) + 1e-9) / (np.einsum("vii->v", normal[:, :3, :3]) + 1e-9)
+        turn_weight = np.einsum("vii->v", normal[:, :3, :3]) + 1e-9
+        variance = (sums[:, :3, -1].sum(1) + 1e-9) / turn_weight
         prior = _POSE_PRIOR * np.einsum("vii->i", normal).reshape(2, 3).mean(1).repeat(3) / len(normal) + 1e-9
         normal, slope = normal + np.diag(prior), slope + prior * self.moves
         step = np.linalg.solve(normal, slope[..., None])[..., 0]
         gain = (slope * step).sum(1)
-        share = (gain - POSE * variance) / squared_error
-        self._shaky[:] = self._shaky or (np.median(share) > _SHAKY_CAPTURE and np.median(gain / variance) > 2 * POSE)
-        certain, least = (_LIKELY, _WORTH_MOVING) if self._shaky else (_CERTAIN, _WRONG_POSE)
-        moving = (gain > certain * variance) & (share > least)
+        explained = (gain - POSE * variance).clip(min=0)  # beyond chance
+        share, offset = explained / squared_error, np.sqrt(2 * explained / turn_weight) * self._focals
+        if not self._shaky and pace == 1 and np.median(gain / variance) > 1.5 * POSE:
+            self._judge_poses(float(np.median(share)), float(np.median(offset)), steps)
+        if self._shaky:
+            moving = (gain > _LIKELY * variance) & (offset > _MENDED * self._worst_offset)
+        else:
+            stands_out = offset > max(
+                _WRONG_OFFSET, _STANDS_OUT * self._worst_offset[0], _STANDS_OUT * np.median(offset)
+            )
+            moving = (gain > _CERTAIN * variance) & (share > _WRONG_POSE) & stands_out
         if moving.any():
-            self.moves[moving] -= rate * (1 - POSE * variance[moving] / gain[moving])[:, None] * step[moving]
+            self.moves[moving] -= (
+                pace * self.pose_rate * (1 - POSE * variance[moving] / gain[moving])[:, None] * step[moving]
+            )
             sums[moving] = 0
             self._hold_in_place(normal)
             self._apply_moves()
+
+    def _judge_poses(self, share: float, offset: float, steps: int) -> None:
+        """A shape that is still wrong offsets the photographs too, and cameras that followed it would warp the scene.
+        But that offset shrinks as training goes on, and the offset of wrong poses stays."""
+        if share < _NOTICEABLE:
+            return
+        self._first_seen[:], self._worst_offset[:] = self._first_seen or steps, max(self._worst_offset[0], offset)
+        stays = offset > max(_STAYS * self._worst_offset[0], _LEAST_OFFSET)
+        if stays and (share > _PLAIN or steps > _PATIENCE * self._first_seen):
+            self._shaky[:] = True
+            log.info("the poses are off by %.1f pixels or more, and are being refined", offset)
 
     def _hold_in_place(self, normal: Array) -> None:
         """Turning, shifting or scaling all cameras together would only move the scene, so that part is removed."""

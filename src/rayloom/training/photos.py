@@ -11,7 +11,7 @@ from rayloom.captures.capture import View
 from rayloom.compute import devices, threads
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, function, largest, minimum, vector
-from rayloom.progress import Progress, Status, silent
+from rayloom.progress import Progress, Status, log, silent
 
 TILE = 8  # pixels are grouped in squares of this side
 IGNORED = 1  # the alpha of a pixel that is masked
@@ -20,6 +20,7 @@ _MASKED = 2
 _FARTHEST = 1e4  # times the typical depth; renderers write such values for the sky
 _TRANSPARENT_SHARE, _ALPHA_STRIDE = 0.01, 101
 _CLEAR_SIDE, _MOVING_EDGE = 0.1, 0.02  # a cropped object leaves some of each side clear, and not always the same part
+_MASKED_BORDER, _CHANGING = 0.9, 0.002
 _PLAIN = 4  # how far from a plain backdrop its pixels may be, of 255: what JPEG leaves
 _CLEAR_BORDER, _CLEAR_TILES = 0.7, 0.2  # the shares that are empty around an object
 
@@ -85,6 +86,13 @@ def _border(image: Tensor) -> Tensor:
     return torch.stack([side[torch.arange(1, 32, 2, device=side.device) * len(side) // 32] for side in sides])
 
 
+def _masks_outline_a_subject(pictures: Sequence[Tensor]) -> bool:
+    """Rather than a lens's circle or a frame, which stay the same. Merely ignored, its surroundings would be fog."""
+    around = torch.stack([(_border(picture)[..., 3] == IGNORED).float().mean() for picture in pictures])
+    shares = torch.stack([(picture[::4, ::4, 3] == IGNORED).float().mean() for picture in pictures])
+    return bool(around.mean() > _MASKED_BORDER and shares.min() > _CLEAR_TILES and shares.std(correction=0) > _CHANGING)
+
+
 class Photos:
     """All photographs in one buffer, so that a step costs the same however many there are.
 
@@ -123,7 +131,12 @@ class Photos:
             threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images)), 1
         ):
             progress(Status("loading", done / len(views), f"{done} images"))
-        borders = [_border(image.view(c.height, c.width, 4)) for image, c in zip(images, self.cameras, strict=True)]
+        pictures = [image.view(c.height, c.width, 4) for image, c in zip(images, self.cameras, strict=True)]
+        if all(view.masks for view in views) and _masks_outline_a_subject(pictures):
+            log.warning("every mask outlines a subject, so what lies around it is taken to be empty")
+            for image in images:
+                image[:, 3].masked_fill_(image[:, 3] == IGNORED, 0)
+        borders = [_border(picture) for picture in pictures]
         alpha = self.pixels[::_ALPHA_STRIDE, 3]
         self.transparent = bool(((alpha < 128) & (alpha != IGNORED)).float().mean() > _TRANSPARENT_SHARE)
         self.is_object = self._find_object(torch.stack(borders).int())

@@ -1,15 +1,14 @@
 """Choosing a scene's space. One with a background gets nested boxes, by its cameras and its known surfaces."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rayloom.captures.capture import Capture
+from rayloom.captures.depth_scale import Sketch
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.gaze import centred, see_all_around, subject, up_direction
-from rayloom.geometry.rays import camera_rays
 from rayloom.geometry.space import MAX_BOXES, Kind, Space
 from rayloom.training.bounds import Bounds
 
@@ -22,10 +21,11 @@ _KINDS: dict[Kind, str] = {
     "forward-facing": "the cameras all face one way",
     "aerial": "the cameras pass over a surface",
 }
-_MOST_VIEWS, _DEPTH_SIDE, _MOST_POINTS = 32, 32, 50_000
+_MOST_VIEWS, _MOST_POINTS = 32, 50_000
 _BOXES = 6
 _INNER_SHARE = 0.6  # of the cameras' distance from what they look at: about what they frame
 _PARALLEL = 0.96  # the length of the mean optical axis: they differ by 16 degrees or less
+_DOWNWARDS = 0.7  # 45 degrees below the horizon
 _ROOM_SPREADS, _ROOM_REACH = 2.0, 1.0
 _STRAY_PERCENT = 5
 
@@ -43,14 +43,8 @@ def describe(space: Space) -> str:
 def surface_points(capture: Capture) -> Points:
     """Some places where the scene is known to be: from depth maps, a point cloud or stated depths. Maybe none."""
     views = capture.training[:: -(-len(capture.training) // _MOST_VIEWS)]
-    found = [np.empty((0, 3))]
-    for view in views:
-        camera = view.camera.downscaled(max(view.camera.width / _DEPTH_SIDE, 1))
-        if (depth := replace(view, camera=camera).read_depth()) is not None:
-            directions = camera_rays(camera).direction.double().numpy()
-            if camera.lens == "perspective":
-                directions /= (directions @ camera.forward)[:, None]
-            found.append((camera.position + depth.reshape(-1, 1) * directions)[depth.ravel() > 0])
+    sketches = (Sketch.of(view) for view in views if view.has_depth)
+    found = [np.empty((0, 3)), *(s.camera.position + s.offset[np.isfinite(s.offset[:, 0])] for s in sketches)]
     if not any(map(len, found)):
         found.append(capture.points())
     if not any(map(len, found)):
@@ -67,11 +61,12 @@ def open_space(cameras: Sequence[Camera], points: Points, *, sky: bool) -> Space
     points = points[:: len(points) // _MOST_POINTS + 1]
     forward = np.mean([camera.forward for camera in cameras], axis=0)
     kind: Kind
-    if np.linalg.norm(forward) > _PARALLEL and not see_all_around(cameras):
+    target, downwards = subject(cameras), -forward @ up_direction(cameras) > _DOWNWARDS
+    if (np.linalg.norm(forward) > _PARALLEL or (downwards and target is None)) and not see_all_around(cameras):
         near = float(np.percentile(np.abs((points - middle) @ forward), _STRAY_PERCENT)) if len(points) else None
-        looks_down = forward @ up_direction(cameras) < -_PARALLEL or (near is not None and near < spread / 2)
+        looks_down = downwards or (near is not None and near < spread / 2)
         kind, radius = "aerial" if looks_down else "forward-facing", max(spread, (near or 0) / 2) or 1.0
-    elif (target := subject(cameras)) is not None:
+    elif target is not None:
         distance = float(np.median(np.linalg.norm(middle + offsets - target, axis=1)))
         kind, middle, radius = "surround", target, _INNER_SHARE * distance
     elif len(points):

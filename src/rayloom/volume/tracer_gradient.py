@@ -69,13 +69,15 @@ def backward_through_pieces(
         d_density, d_colour = absorb_backward(before, after, final, d_final, step, colour)
         if step < SKY_STEP:
             distance = samples.distance[sample]
+            moments = gather_moments(moments, before, after, distance, step)
+            spread = d_distortion * distortion_slope(moments, batch.moments[ray], before, after, distance, step)
             if distance < near:
                 # A camera samples the space before its lens far more densely than others do, and would fill it with
-                # floaters that only suit itself (Philip and Deschaintre 2023).
+                # floaters that only suit itself (Philip and Deschaintre 2023). The distortion loss may still clear
+                # that space at full strength, but not close it.
                 damping = distance * distance / (near * near)
-                d_density, d_colour = d_density * damping, d_colour * damping
-            moments = gather_moments(moments, before, after, distance, step)
-            d_density += d_distortion * distortion_slope(moments, batch.moments[ray], before, after, distance, step)
+                d_density, d_colour, spread = d_density * damping, d_colour * damping, max(spread, spread * damping)
+            d_density += spread
             d_density += d_depth * depth_slope(before, after, density, distance, step, measured)
             if before.transmittance - after.transmittance > shaping.noticeable:
                 position = samples.position[sample]
