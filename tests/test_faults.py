@@ -144,7 +144,7 @@ def test_a_mask_means_ignore_and_not_empty(fixture, request, tmp_path, device):
 
     spoiled = faults.repainted(original, tmp_path, paint)
     capture = masked(spoiled, tmp_path, kept, [view for index, view in enumerate(spoiled.training) if index % 3])
-    assert score(capture, device) > score(original, device) - 2.5 > score(spoiled, device) + 3
+    assert score(capture, device) > score(original, device) - 2.5 > score(spoiled, device, tolerance=0) + 3
 
 
 def test_masks_that_all_outline_a_subject_cut_it_out(still_life, landscape, tmp_path):

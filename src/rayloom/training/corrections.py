@@ -31,9 +31,10 @@ _MEMORY = 0.9
 _LIKELY, _CERTAIN = 12.0, 60.0  # chi-squares of six degrees of freedom
 
 # Shares of a photograph's squared error that moving its camera would remove.
-_NOTICEABLE, _PLAIN, _WRONG_POSE = 0.007, 0.05, 0.1
+_NOTICEABLE, _PLAIN, _WRONG_POSE = 0.007, 0.04, 0.1
+_VISIBLE = (3 / 255) ** 2  # of that error itself, in the sum of the channels: one level of each
 _LEAST_OFFSET, _WRONG_OFFSET, _STANDS_OUT = 0.1, 1.0, 5  # in pixels, and in times the other photographs' offset
-_STAYS, _PATIENCE, _MENDED = 0.8, 2.5, 0.1  # of the worst offset; of the steps at the first sign; of the worst offset
+_STAYS, _PATIENCE, _MENDED = 0.85, 2.0, 0.1  # of the worst offset; of the steps at the first sign; of the worst offset
 
 
 class Corrections:
@@ -111,8 +112,9 @@ class Corrections:
         gain = (slope * step).sum(1)
         explained = (gain - POSE * variance).clip(min=0)  # beyond chance
         share, offset = explained / squared_error, np.sqrt(2 * explained / turn_weight) * self._focals
-        if not self._shaky and pace == 1 and np.median(gain / variance) > 1.5 * POSE:
-            self._judge_poses(float(np.median(share)), float(np.median(offset)), steps)
+        if not self._shaky and pace > 0.5 and np.median(gain / variance) > 1.5 * POSE:
+            visible = np.median(explained / (sums[:, POSE, -1] + 1e-9)) > _VISIBLE
+            self._judge_poses(float(np.median(share)) * visible, float(np.median(offset)), steps)
         if self._shaky:
             moving = (gain > _LIKELY * variance) & (offset > _MENDED * self._worst_offset)
         else:
@@ -131,11 +133,9 @@ class Corrections:
     def _judge_poses(self, share: float, offset: float, steps: int) -> None:
         """A shape that is still wrong offsets the photographs too, and cameras that followed it would warp the scene.
         But that offset shrinks as training goes on, and the offset of wrong poses stays."""
-        if share < _NOTICEABLE:
-            return
         self._first_seen[:], self._worst_offset[:] = self._first_seen or steps, max(self._worst_offset[0], offset)
         stays = offset > max(_STAYS * self._worst_offset[0], _LEAST_OFFSET)
-        if stays and (share > _PLAIN or steps > _PATIENCE * self._first_seen):
+        if stays and share > (_NOTICEABLE if steps > _PATIENCE * self._first_seen else _PLAIN):
             self._shaky[:] = True
             log.info("the poses are off by %.1f pixels or more, and are being refined", offset)
 

@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 
     Attributes:
         sums: (7 views, 8). Six rows hold Σ J Jᵀ, Σ J e and the variance of that; the last Σ C I and Σ C C for each
-            channel, and Σ e².
+            channel, Σ e², and the sum of the weights.
         span: the rays to look at.
         reach: (1,) how many pixels away the photograph's gradient is taken, to be as blurred as the scene still is.
             With zero, poses are left out.
@@ -77,7 +77,7 @@ def gather_evidence(ray: int, source: Source, targets: Targets, batch: Batch, ev
     # Unevenly drawn pixels would pull even a right photograph aside, so the drawing is undone.
     weight = targets.tally[ray, 0] / (1.0 + miss * miss / (9.0 * _OUTLIER * _OUTLIER))
     solid = colour if light == 0.0 and seen.w == 1.0 and largest(colour * gain) < 1.0 - _HEADROOM else 0.0 * colour
-    accumulate(evidence.sums, first + POSE, weight * vector(solid * xyz(seen) / gain, solid * solid, miss * miss, 0.0))
+    accumulate(evidence.sums, first + POSE, weight * vector(solid * xyz(seen) / gain, solid * solid, miss * miss, 1.0))
     if reach == 0 or smallest(pixel) < reach or smallest(source.layout.size[view] - pixel) <= reach:
         return
     origin, direction = batch.rays.origin[ray], batch.rays.direction[ray]
