@@ -36,3 +36,13 @@ def test_an_overflowed_gradient_takes_an_ordinary_step(device):
     table.gradient[3] = torch.inf
     optimiser.step()
     torch.testing.assert_close(table.value[3].float().cpu(), torch.full((4,), -0.01), atol=1e-4, rtol=0)
+
+
+def test_decay_adds_to_a_tables_gradient(device):
+    start, slope = torch.randn(2, 256, 4, device=device)
+    decayed = Parameter(start.clone(), slope.clone(), is_table=True, decay=torch.full((1,), 0.3, device=device))
+    plain = Parameter(start.clone(), slope + 0.3 * start, is_table=True)
+    optimiser = Optimiser([decayed, plain])
+    optimiser.set_rate(0.1)
+    optimiser.step()
+    torch.testing.assert_close(decayed.value, plain.value)

@@ -32,6 +32,7 @@ from rayloom.volume.volume_scene import VolumeScene
 
 _GEOMETRY_WIDTH = 16
 _CLEAR_LOG_DENSITY = -2.0
+_GPU_STEP_SECONDS, _PIXELS_PER_ROW = 1.5e-3, 24
 _SHORT_RUN = 50e6  # samples: ten seconds on two cores, which the settings' own defaults suit
 
 
@@ -154,20 +155,28 @@ def _defaults(job: Job) -> Settings:
     batch = 2**17 if gpu else max(base.batch, 2**12 * devices.workers(device))
     samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * devices.sample_rate(device)
     length = samples / _SHORT_RUN
-    steps_across = min(base.steps_across * length**0.3 * (1 if bounded else 0.55), detail, 2048)
+    steps_across = min(base.steps_across * length**0.3 * (1 if bounded else 0.55), detail, 768 if bounded else 400)
     finest = min(base.finest * length**0.25 * (1 if bounded else 1.5), detail, 4096)
     grid = min(256 if gpu else 128 if length < 2 else 192, max(steps_across, 64)) / (1 if bounded else 2)
-    if not job.budget.steps:
-        batch = min(max(batch if gpu else batch // 2, round(base.batch * length**0.7)), 2**19)
+    if gpu and job.budget.seconds:  # a step waits for its longest rays, however few others there are
+        batch = max(min(round(devices.sample_rate(device) * _GPU_STEP_SECONDS * job.budget.seconds**0.2), 2**20), 2**16)
+    elif job.budget.seconds:
+        batch = min(max(batch // 2, round(base.batch * length**0.7)), 2**19)
+    if gpu:  # with more rows than the photographs can pin down, each learns its own view
+        resolved = round(math.log2(len(job.photos.pixels) / _PIXELS_PER_ROW))
+        log2_entries = max(19, min(resolved, 19 + (length > 4) + (length > 16 and not bounded)))
+    else:  # the cache is the limit
+        log2_entries = 16 + sum(length > mark for mark in (0.4, 6, 25))
     return Settings(
         batch=batch,
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
         distortion=0.03 if not bounded else 0.0 if job.space.sky else 0.1,  # before a sky, it costs thin parts
+        decay=0.0 if bounded else 0.05,
         damping=0.0 if bounded else 0.75,
         exposure=0.04 if bounded else base.exposure,  # an object's sheen changes its brightness as a whole
         poses=0.0 if len(job.photos.depth) else base.poses,  # colour would pull the depth maps out of line
-        log2_entries=19 if gpu else 16 + sum(length > mark for mark in (0.4, 6, 25)),  # a CPU's cache is the limit
+        log2_entries=log2_entries,
         coarsest=32 if bounded and finest > 256 else 16,
         finest=max(round(finest), 32) * (1 if job.space.bounded else 2),  # contraction halves the inner box
         width=64 if gpu or length > 2 else 32,

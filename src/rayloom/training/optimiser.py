@@ -22,6 +22,7 @@ class Parameter(NamedTuple):
     gradient: Buffer
     rate: float = 1.0  # relative to the stage's
     is_table: bool = False  # whether it is (rows, features), of which a step reaches only some rows
+    decay: Buffer = None  # (1,) of a table: this times its values is added to their gradient
 
 
 class Clock(NamedTuple):
@@ -46,10 +47,14 @@ def adam(index: int, clock: Clock, rate: float, value: Buffer, gradient: Buffer,
 
 
 @kernel
-def row_rmsprop(index: int, clock: Clock, rate: float, value: Buffer, gradient: Buffer, square: Buffer) -> None:
+def row_rmsprop(
+    index: int, clock: Clock, rate: float, decay: Buffer, value: Buffer, gradient: Buffer, square: Buffer
+) -> None:
     """A table's step is bound by memory. With no momentum and one mean square for each row, it trains as well as
     with Adam, on an eighth of the state. A row with no gradient does not move."""
     slope, second = clamp(gradient[index], -LARGEST_HALF, LARGEST_HALF), square[index]
+    if decay is not None:
+        slope += decay[0] * value[index]
     squared = group_sums(slope * slope, second) * (to_float(len(second)) / to_float(len(slope)))
     square[index] = second = second + (1.0 - _SQUARE_DECAY) * (squared - second)
     scale = rate * clock.rate[0] * sqrt(1.0 - clock.decays[1]) / sqrt(second + _EPSILON)
@@ -63,7 +68,7 @@ class Optimiser:
         self.clock = Clock(torch.zeros(1, device=device), torch.ones(2, device=device))
         self.moments = [
             torch.zeros((1, len(value)) if is_table else (2, value.numel()), device=device)
-            for value, _, _, is_table in parameters
+            for value, _, _, is_table, _ in parameters
         ]
 
     def set_rate(self, rate: float) -> None:
@@ -71,12 +76,15 @@ class Optimiser:
 
     def step(self) -> None:
         tick(1, self.clock)
-        for (value, gradient, rate, is_table), moments in zip(self.parameters, self.moments, strict=True):
+        for (value, gradient, rate, is_table, decay), moments in zip(self.parameters, self.moments, strict=True):
             row = value.shape[1] if is_table else 1
             rows = value.numel() // row
             count = rows // math.gcd(rows, max(1, devices.widest_vector(value.device) // row))
             tensors = (each.view(count, -1) for each in (value, gradient, *moments))
-            (row_rmsprop if is_table else adam)(count, self.clock, rate, *tensors)
+            if is_table:
+                row_rmsprop(count, self.clock, rate, decay, *tensors)
+            else:
+                adam(count, self.clock, rate, *tensors)
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors: copy into them to restore."""

@@ -15,6 +15,9 @@ class VolumeSettings:
     grid: int = setting(128, 16, MAX_RESOLUTION, "occupancy cells across each box", multiple=16)
     threshold: float = setting(0.02, 0, 1, "a cell is pruned if no sample in it would stop this share of the light")
     distortion: float = setting(0.0, 0, 10, "the weight of the distortion loss")
+    decay: float = setting(
+        0.0, 0, 1e3, "the weight of the tables' squared values, beside the squared error of all pixels"
+    )
     depth: float = setting(0.01, 0, 10, "the weight of the depth loss, where the capture has depth")
     damping: float = setting(0.0, 0, 10, "gradients fade within this share of the typical distance from a camera")
     tolerance: float = setting(0.12, 0, 1, "a region with more error than this may be a passer-by; 0 trusts them all")

@@ -11,7 +11,7 @@ from torch import Tensor
 from rayloom.compute import devices, graphs
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Field
-from rayloom.training.batches import Source, remember_errors
+from rayloom.training.batches import LOSS_SCALE, Source, remember_errors
 from rayloom.training.bounds import pixels_across
 from rayloom.training.corrections import Corrections
 from rayloom.training.optimiser import Parameter
@@ -56,7 +56,9 @@ class VolumeTrainer:
 
     def __init__(self, field: TrainableField, marcher: Marcher, settings: VolumeSettings, job: Job) -> None:
         self.field, self.marcher, self.settings, self.seed = field, marcher, settings, job.seed
-        self.parameters, self.recordable, device = field.parameters, field.recordable, job.photos.device
+        self.recordable, device = field.recordable, job.photos.device
+        self._decay = torch.zeros(1, device=device) if settings.decay else None
+        self.parameters: Sequence[Parameter] = [parameter._replace(decay=self._decay) for parameter in field.parameters]
         self.source = Source.of(job.photos, job.space)
         possible = job.bounds.possible_cells(job.space, settings.grid)
         self.pruner = Pruner(marcher.occupancy, possible, halvings=1 if settings.grid < 256 else 2)
@@ -106,6 +108,8 @@ class VolumeTrainer:
         self._pace, self._steps = pace, steps
         samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / len(self.shards)
         self._rays = min(math.ceil(samples / max(self.samples_per_ray, 2)), len(self.shards[0].targets.tile))
+        if self._decay is not None:  # a prior, of which each ray carries its share
+            self._decay.fill_(settings.decay * LOSS_SCALE * self._rays * len(self.shards) / len(self.source.pixels))
         self.corrections.watch(self._rays, self.burst, self._pixels_across / self.steps_across, progress)
         for index, shard in enumerate(self.shards):
             shard.tracer.ray_span[1:].fill_(self._rays)

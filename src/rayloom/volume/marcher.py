@@ -19,7 +19,7 @@ from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.tracer import Tracer
 
 _CUTOFF = 0.01
-_MARGIN = 1.3
+_MARGIN, _MEMORY = 1.15, 0.95
 
 # The most samples that a ray gets in each round. A round costs a GPU more than a few wasted samples do.
 _GPU_QUOTAS, _CPU_QUOTAS = (4, 4, 8, 16, 32, 64, 128), (3, 3, 4, 8, 16, 32, 64)
@@ -37,7 +37,7 @@ class _Worker:
         self._run = graphs.repeater(alone, record=recordable)
 
     def trace(self, rays: Rays, pixels: Pixels, first: int, end: int) -> None:
-        """In parts that would have fitted the last time. A part in which some rays found no room is traced again."""
+        """In parts that would have fitted lately. A part in which some rays found no room is traced again."""
         batch = self.tracer.batch
         while first < end:
             parts = math.ceil((end - first) * self._samples_per_ray * _MARGIN / batch.room)
@@ -50,7 +50,7 @@ class _Worker:
             for column, buffer in zip(pixels, batch.pixels, strict=True):
                 column[first : first + count] = buffer[:count]
             wanted = self.tracer.samples_wanted()
-            self._samples_per_ray = wanted / count
+            self._samples_per_ray = max(wanted / count, _MEMORY * self._samples_per_ray)
             first += count if wanted <= batch.room else 0
 
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rayloom.compute import devices
 from rayloom.compute.arguments import Constant
 from rayloom.compute.language import Buffer
 
 MAX_RESOLUTION = 512
-_GPU_WINDOW, _CPU_WINDOW = 8.0, 16.0
+_WINDOW = 16.0
 _REACHES = (1, 1, 2, 4, 8)  # the steps by which the occupied cells are grown, to measure clearance
 
 
@@ -72,7 +71,7 @@ class Occupancy:
             bounds=torch.tensor([[-1.0] * 3, [1.0] * 3], device=device) * 2 ** (boxes - 1),
             boxes=boxes,
             nested=Constant(boxes > 1),
-            window=torch.arange(_GPU_WINDOW if devices.is_gpu(device) else _CPU_WINDOW, device=device)[None],
+            window=torch.arange(_WINDOW, device=device)[None],
         )
 
     @property
