@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,11 @@ import rayloom
 from rayloom.api import demo, poses
 from rayloom.cli.main import run
 from rayloom.synthetic.scenes import SCENES, photograph
+
+
+@pytest.fixture
+def av():
+    return pytest.importorskip("av")
 
 
 @pytest.fixture
@@ -59,14 +63,14 @@ def test_backgrounds(cli, model, tmp_path, background, corner):
     assert picture.size == (48, 48) and picture.getpixel((0, 0)) == corner
 
 
-def test_an_orbit_becomes_a_video(cli, model, tmp_path):
+def test_an_orbit_becomes_a_video(cli, av, model, tmp_path):
     assert cli("render", model, "--orbit", "--frames", 12, "-o", tmp_path / "a.mp4")["frames"] == 12
     with av.open(str(tmp_path / "a.mp4")) as video:
         frames = [frame.to_ndarray(format="rgb24").astype(float) for frame in video.decode(video=0)]
     assert len(frames) == 12 and np.abs(frames[0] - frames[3]).mean() > 3
 
 
-def test_a_fly_through_and_another_programs_path(cli, model, still_life, tmp_path):
+def test_a_fly_through_and_another_programs_path(cli, av, model, still_life, tmp_path):
     assert cli("render", model, "--fly", "--frames", 5, "-o", tmp_path / "fly", "--downscale", 2)["frames"] == 5
     (tmp_path / "dataparser_transforms.json").write_text(json.dumps({"transform": np.eye(4)[:3].tolist(), "scale": 1}))
     matrices = [(camera.pose * (1, -1, -1, 1)).ravel().tolist() for camera in still_life.cameras[:6]]
@@ -88,7 +92,7 @@ def test_info_says_what_was_read_and_what_it_will_take(cli, landscape, still_lif
     assert (unposed["format"], unposed["images"]) == ("photographs", 64) and "no poses" in unposed["notes"][0]
 
 
-def test_a_video_becomes_a_scene_in_one_command(cli, tmp_path, monkeypatch):
+def test_a_video_becomes_a_scene_in_one_command(cli, av, tmp_path, monkeypatch):
     cameras = [SCENES["landscape"].camera(2.5 * index, 15, 256) for index in range(24)]
     with av.open(str(tmp_path / "walk.mp4"), "w") as video:
         stream = video.add_stream("libx264", 10, width=256, height=256, options={"crf": "12"})

@@ -5,6 +5,7 @@ import pkgutil
 import re
 import signal
 
+import numpy as np
 import pytest
 import torch
 from pretend_gpu import GPU, pretend_gpu
@@ -15,6 +16,7 @@ from rayloom.compute import cuda
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
 from rayloom.compute.mlp.torch_products import TorchProductEvaluator
+from rayloom.geometry.rays import pixels_of
 from rayloom.methods import ngp
 from rayloom.synthetic.scenes import photograph
 
@@ -81,6 +83,7 @@ def test_the_rehearsal_notices_mixed_devices():
 def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, architecture):
     pytest.importorskip(cuda.MODULE)
     photograph("wire", still_life.cameras[0])
+    pixels_of(still_life.cameras[0].panoramic(), np.ones((1, 3)))
     use_building_blocks("cpu").colour.sum().backward()
     network = nn.FusedMLP(3, 3).network
     TensorCoreEvaluator(network, network.initial_weights()).load()
