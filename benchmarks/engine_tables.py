@@ -25,7 +25,7 @@ def quality(bench: Bench) -> Iterator[Row]:
                 "PSNR": f"{scores['psnr']:.2f}",
                 "SSIM": f"{scores['ssim']:.3f}",
                 "Depth error": _depth_error(bench, capture),
-                "Frame": f"{_frame_milliseconds(bench, capture):.3g} ms",
+                "Frame": f"{_frame_milliseconds(bench, capture):.{2 if bench.gpu else 0}f} ms",
                 "Beyond the budget": f"{trained['wall'] - seconds:.1f} s",
                 "Peak memory": f"{max(trained['gigabytes'], scores['gigabytes']):.2f} GB",
             }

@@ -44,7 +44,7 @@ def clean(landscape):
 def test_a_clean_capture_keeps_its_exposures_and_poses(fixture, request, trainers):
     capture = request.getfixturevalue(fixture)
     assert score(capture) > score(capture, tolerance=0, exposure=0, poses=0) - 0.2
-    assert not trainers[0].corrections.log_gains.any() and not trainers[0].corrections.moves.any()
+    assert not trainers[0].corrections.exposures.log_gains.any() and not trainers[0].corrections.alignment.moves.any()
 
 
 def smooth_room(cameras, folder):
@@ -69,7 +69,7 @@ def test_soft_textures_neither_move_right_poses_nor_close_a_lens(outwards, tmp_p
     ]
     capture = smooth_room(cameras, tmp_path)
     scene = rayloom.train(capture, steps=2500, device="cpu")
-    assert not trainers[0].corrections.moves.any() and references.held_out_psnr(scene, capture) > 35
+    assert not trainers[0].corrections.alignment.moves.any() and references.held_out_psnr(scene, capture) > 35
     assert max((scene.render(each.downscaled(4)).depth < 0.5).float().mean() for each in cameras) < 0.01
 
 
@@ -85,7 +85,7 @@ def test_drifting_exposure_is_found_and_the_mean_is_rendered(landscape, clean, t
     assert score(capture, device) > max(clean - 0.7, score(capture, device, exposure=0) + 1.5)
     pairs = zip(capture.training, landscape.training, strict=True)
     true_gains = [np.median(a.read()[..., :3] / b.read()[..., :3].clip(1), axis=(0, 1)) for a, b in pairs]
-    assert np.abs(trainers[0].corrections.log_gains - np.log(true_gains)).mean() < 0.02
+    assert np.abs(trainers[0].corrections.exposures.log_gains - np.log(true_gains)).mean() < 0.02
 
 
 def test_shaken_poses_are_refined(still_life, trainers, device):

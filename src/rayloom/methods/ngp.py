@@ -33,6 +33,7 @@ from rayloom.volume.volume_scene import VolumeScene
 _GEOMETRY_WIDTH = 16
 _CLEAR_LOG_DENSITY = -2.0
 _GPU_STEP_SECONDS, _PIXELS_PER_ROW = 1.5e-3, 24
+_AMPLE_PIXELS, _AMPLE_VIEWS = 12e6, 40
 _SHORT_RUN = 50e6  # samples: ten seconds on two cores, which the settings' own defaults suit
 
 
@@ -148,6 +149,12 @@ class HashShader:
         self.field.network.backward(span, rows, self.inputs, d_shading, (self.d_features, None), self.d_weights)
 
 
+def _gpu_decay(job: Job) -> float:
+    """A GPU goes through the pixels many times, and would learn each photograph by heart: the sooner, the fewer."""
+    usual = 0.2 if job.space.boxes == 1 else 1.5 * min(max(_AMPLE_VIEWS / len(job.photos.cameras), 1), 3)
+    return usual * min(len(job.photos.pixels) / _AMPLE_PIXELS, 1)
+
+
 def _defaults(job: Job) -> Settings:
     """Detail that a run has too few samples to learn is only noise, so sizes follow the budget, up to the pixels."""
     device, bounded, base = job.photos.device, job.space.boxes == 1, Settings()
@@ -172,7 +179,7 @@ def _defaults(job: Job) -> Settings:
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
         distortion=0.03 if not bounded else 0.0 if job.space.sky else 0.1,  # before a sky, it costs thin parts
-        decay=0.0 if bounded else 0.05,
+        decay=_gpu_decay(job) if gpu else 0.0 if bounded else 0.05,
         damping=0.0 if bounded else 0.75,
         exposure=0.04 if bounded else base.exposure,  # an object's sheen changes its brightness as a whole
         poses=0.0 if len(job.photos.depth) else base.poses,  # colour would pull the depth maps out of line

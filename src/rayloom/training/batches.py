@@ -146,7 +146,7 @@ def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels
     wanted = seen.w * clamp(xyz(seen) / gain, _DARKEST, 1.0 - _DARKEST)
     error = pixels.colour[ray] - wanted + (light + seen.w - 1.0) * backdrop
     if seen.w == 1.0:  # a clipped channel only says that the scene is at least so bright
-        error = select((xyz(seen) > _BRIGHTEST) & (gain > 1.02), minimum(error, 0.0), error)
+        error = select((xyz(seen) > _BRIGHTEST) & (gain > 1.0 / _BRIGHTEST), minimum(error, 0.0), error)
     squared, place = dot(error, error) / 3.0, targets.place[ray]
     targets.error[ray] = miss = clamp(sqrt(squared), 0.0, 1.0)
     targets.passing[ray] = passing = is_passer_by(source.suspicion, place.x, _place_in_view(source, place), miss)

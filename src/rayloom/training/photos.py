@@ -127,9 +127,8 @@ class Photos:
                 self.depth[first : first + count] = torch.from_numpy(known).flatten()
 
         images = self.pixels.split(pixel_counts.tolist())
-        for done, _ in enumerate(
-            threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images)), 1
-        ):
+        loaded = threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images))
+        for done, _ in enumerate(loaded, 1):
             progress(Status("loading", done / len(views), f"{done} images"))
         pictures = [image.view(c.height, c.width, 4) for image, c in zip(images, self.cameras, strict=True)]
         if all(view.masks for view in views) and _masks_outline_a_subject(pictures):

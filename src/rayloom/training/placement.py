@@ -26,7 +26,7 @@ _BOXES = 6
 _INNER_SHARE = 0.6  # of the cameras' distance from what they look at: about what they frame
 _PARALLEL = 0.96  # the length of the mean optical axis: they differ by 16 degrees or less
 _DOWNWARDS = 0.7  # 45 degrees below the horizon
-_ROOM_SPREADS, _ROOM_REACH = 2.0, 1.0
+_ROOM_SPREADS = 2.0
 _STRAY_PERCENT = 5
 
 
@@ -72,7 +72,7 @@ def open_space(cameras: Sequence[Camera], points: Points, *, sky: bool) -> Space
     elif len(points):
         low, high = np.percentile(points, [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0)
         # A window or a street shows far more than the cameras can resolve.
-        reach = _ROOM_REACH * float(np.median(np.linalg.norm(points - middle, axis=1))) + spread
+        reach = float(np.median(np.linalg.norm(points - middle, axis=1))) + spread
         low, high = np.maximum(low, middle - reach), np.minimum(high, middle + reach)
         kind, middle, radius = "room", (low + high) / 2, max(float((high - low).max()) / 2, spread) or 1.0
     else:

@@ -26,6 +26,7 @@ _GPU_QUOTAS, _CPU_QUOTAS = (4, 4, 8, 16, 32, 64, 128), (3, 3, 4, 8, 16, 32, 64)
 
 # Rays and samples at a time. Either holds the longest ray there can be.
 _GPU_ROOM, _CPU_ROOM = (2**21, 10 * 2**20), (2**12, 2**17)
+_DEVICE_BYTES_PER_SAMPLE = 1000  # a sample takes about 150, so this leaves most of a small GPU free
 
 
 class _Worker:
@@ -60,7 +61,8 @@ class Marcher:
     def __init__(self, field: Field, space: Space, device: torch.device, *, resolution: int, step: float) -> None:
         self.field, self.sky = field, space.sky
         self.occupancy, self.step = Occupancy(resolution, space.boxes, device), torch.tensor([step], device=device)
-        self.room = _GPU_ROOM if devices.is_gpu(device) else _CPU_ROOM
+        rays, samples = _GPU_ROOM if devices.is_gpu(device) else _CPU_ROOM
+        self.room = rays, min(samples, devices.memory(device) // _DEVICE_BYTES_PER_SAMPLE)
 
     def tracer(self, *, rays: int, samples: int, unpruned: Occupancy | None = None) -> Tracer:
         return Tracer(
