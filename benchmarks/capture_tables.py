@@ -34,14 +34,13 @@ def faults(bench: Bench) -> Iterator[Row]:
 
     for path in bench.captures:
         clean = rayloom.load_capture(path).downscaled(bench.options.downscale).holding_out(8)
-        passed = with_passer_by(clean, bench.scratch / "passer")
         cases = [
             ("None", clean, ["distortion"]),
+            ("None", clean, ["damping"]),
             ("None", clean, ["exposure", "poses", "tolerance"]),
             ("Exposure drifts", with_drifting_exposure(clean, bench.scratch / "drift"), ["exposure"]),
             ("Poses are off by 0.2°", with_shaken_poses(clean, 0.2), ["poses"]),
-            ("A passer-by", passed, ["tolerance"]),
-            ("A passer-by", passed, ["damping"]),
+            ("A passer-by", with_passer_by(clean, bench.scratch / "passer"), ["tolerance"]),
         ]
         by_default = score(clean)
         for fault, capture, remedies in cases:

@@ -231,3 +231,9 @@ def test_a_real_sensors_depth_is_met(data):
     scene = rayloom.train(capture, steps=STEPS)
     ratios = [scene.render(v.camera).depth.nan_to_num(0).cpu().numpy() / v.read_depth() for v in capture.held_out]
     assert scene.space.kind == "room" and np.nanmedian(np.abs(np.array(ratios) - 1)) < 0.02
+
+
+def test_damping_does_not_follow_a_plain_floor_into_the_distance(data, trainers):
+    scene = rayloom.train(rayloom.load_capture(data / "beer").downscaled(8), steps=1000, device="cpu")
+    subject = np.median([np.linalg.norm(scene.space.normalise(each.position)) for each in scene.history.cameras])
+    assert 0 < trainers[0].shaping.near < subject

@@ -28,6 +28,8 @@ _SMALLEST_SHARD, _SMALLEST_ROOM = 2**11, 2**14  # samples
 _KEPT_SHARE = 0.4  # of the samples, for the backward pass
 _FAINT_DENSITY, _NOTICEABLE_WEIGHT = 0.025, 0.05
 _USUAL_ERRORS = 2.5
+# In radii of the inner box. Damping pushes a plain floor away, and would then follow it without end.
+_FARTHEST_SUBJECT, _FARTHEST_SUBJECT_AHEAD = 1.7, 4.0
 _SURVEYED_RAYS, _NEAR_UPDATE = 1024, 0.1
 _SCOUT_ERROR = 3  # times the root mean square
 _FIRST_BATCH_SHARE = 0.25
@@ -91,6 +93,7 @@ class VolumeTrainer:
         self.steps_across: float = self._first_across
         self.samples_per_ray, self.next_pruning, self._rays = 64.0, _FIRST_PRUNING, 0
         self._pace, self._steps = 1.0, 0
+        self._farthest = _FARTHEST_SUBJECT_AHEAD if job.space.kind == "forward-facing" else _FARTHEST_SUBJECT
         self._generator = torch.Generator(device)
         # A rehearsal, so that pruning's kernels are compiled and loaded before the clock starts.
         rehearsal = Pruner(Occupancy(8, 2, device), possible.new_ones(2, 8, 8, 8), halvings=1)
@@ -179,7 +182,7 @@ class VolumeTrainer:
                 max(self.settings.tolerance, _USUAL_ERRORS * float(np.median(errors)))
             )
         if self.settings.damping:
-            near = self.settings.damping * typical_distance(shard.tracer.batch.moments[:rays])
+            near = self.settings.damping * min(typical_distance(shard.tracer.batch.moments[:rays]), self._farthest)
             self.shaping.near.mul_(1 - _NEAR_UPDATE).add_(_NEAR_UPDATE * near)
 
     def _buffers(self) -> dict[str, Tensor]:
