@@ -175,7 +175,6 @@ def _defaults(job: Job) -> Settings:
     else:  # the cache is the limit
         log2_entries = 16 + sum(length > mark for mark in (0.4, 6, 25))
     return Settings(
-        rate=0.02 if job.space.bounded and not gpu else base.rate,
         batch=batch,
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
