@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from rayloom.captures.load import load_capture
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
-from rayloom.geometry.paths import fly_through, focus, orbit, up_direction
+from rayloom.geometry.gaze import focus, up_direction
+from rayloom.geometry.paths import fly_through, orbit
 
 TARGET = np.array([1.0, 2.0, 3.0])
 

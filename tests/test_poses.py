@@ -20,7 +20,7 @@ from rayloom.captures.poses.checks import Neighbourhood, Overlap, Placed
 from rayloom.captures.poses.worker import Job, Solution
 from rayloom.captures.transforms_writer import write_transforms
 from rayloom.errors import RayloomError
-from rayloom.geometry import paths
+from rayloom.geometry import gaze
 from rayloom.geometry.cameras import Camera
 from rayloom.progress import silent
 from rayloom.synthetic.scenes import photograph
@@ -147,7 +147,7 @@ def test_untidy_photographs_from_two_cameras(walk, tmp_path, capfd):
 
     scale, rotation, shift = similarity(capture.cameras, expected)
     assert rotation[2, 2] > np.cos(np.radians(3))  # level
-    np.testing.assert_allclose(paths.focus(capture.cameras), 0, atol=1e-9)
+    np.testing.assert_allclose(gaze.focus(capture.cameras), 0, atol=1e-9)
     heights = (scale * capture.points() @ rotation.T + shift)[:, 2]
     assert len(heights) > 300 and np.percentile(heights, 10) == pytest.approx(0, abs=0.05)  # the ground
 

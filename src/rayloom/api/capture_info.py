@@ -32,12 +32,15 @@ def describe_capture(path: Path) -> dict[str, Any]:
         return _with_poses(kept) if kept else _without_poses(error.pictures)
 
 
+def describe_space(space: Space) -> dict[str, Any]:
+    return dataclasses.asdict(space) | {"centre": list(space.centre)}
+
+
 def _with_poses(capture: Capture) -> dict[str, Any]:
     capture = screened(capture)
     views, points, notes = capture.views, len(capture.points()), list(capture.notes)
     try:
-        space = _space(capture)
-        found = dataclasses.asdict(space) | {"centre": list(space.centre)}
+        found = describe_space(_space(capture))
     except RayloomError as error:
         found, notes = {}, [*notes, f"it cannot be trained on: {error}"]
     return {

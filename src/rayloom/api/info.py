@@ -1,6 +1,5 @@
 """Facts about this machine, a capture or a model."""
 
-import dataclasses
 import importlib.metadata
 import platform
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rayloom.api.capture_info import describe_capture
+from rayloom.api.capture_info import describe_capture, describe_space
 from rayloom.api.models import METHODS, FilePath, find_method, load
 from rayloom.captures.load import may_be_capture
 from rayloom.compute import cache, devices
@@ -47,6 +46,6 @@ def _model(path: Path) -> dict[str, Any]:
         "finished": history.finished,
         "trained_images": len(history.cameras),
         "megabytes": path.stat().st_size / 1e6,
-        "space": dataclasses.asdict(space) | {"centre": list(space.centre)},
+        "space": describe_space(space),
         "settings": history.settings,
     }

@@ -79,15 +79,10 @@ def train(
     model = None if output is None else Path(output)
     saved = _checkpoint_to_resume(model, resume=resume, force=force)
     finished = _finished_model(model, where) if model and resume and saved is None and model.exists() else None
-    told = capture.notes if isinstance(capture, Capture) else ()
-    if not isinstance(capture, Capture):
-        earlier = saved or finished
-        capture = (
-            reopen_capture(capture, earlier.history.cameras) if earlier else open_capture(capture, progress=progress)
-        )
-    capture = capture.downscaled(downscale)
-    capture = screened(capture if hold_out is None else capture.holding_out(hold_out))
-    _tell_notes(capture, told, method)
+    earlier = saved or finished
+    capture = _capture_to_train_on(capture, earlier.history if earlier else None, downscale, hold_out, progress)
+    if len({view.time for view in capture.training}) > 1:
+        log.warning("the frames have times, but %s learns one still scene: whatever moves will be blurred", method)
     if finished:
         if len(unseen(finished, capture.views)) == len(capture.views):
             raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
@@ -110,11 +105,20 @@ def train(
         return _run(loop, job, views, model, progress)
 
 
-def _tell_notes(capture: Capture, told: Sequence[str], method: str) -> None:
-    for note in capture.notes[len(told) :]:
+def _capture_to_train_on(
+    given: Capture | FilePath, earlier: History | None, downscale: float, hold_out: int | None, progress: Progress
+) -> Capture:
+    """Logs the notes that the caller has not had the chance to see."""
+    if isinstance(given, Capture):
+        capture, known_notes = given, len(given.notes)
+    else:
+        capture = reopen_capture(given, earlier.cameras) if earlier else open_capture(given, progress=progress)
+        known_notes = 0
+    capture = capture.downscaled(downscale)
+    capture = screened(capture if hold_out is None else capture.holding_out(hold_out))
+    for note in capture.notes[known_notes:]:
         log.warning("%s", note)
-    if len({view.time for view in capture.training}) > 1:
-        log.warning("the frames have times, but %s learns one still scene: whatever moves will be blurred", method)
+    return capture
 
 
 def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> Checkpoint | None:

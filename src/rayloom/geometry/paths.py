@@ -7,10 +7,8 @@ import numpy as np
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.flights import Flight
-from rayloom.geometry.gaze import Array, focus, see_all_around, up_direction
+from rayloom.geometry.gaze import Array, see_all_around
 from rayloom.geometry.level import Stations, direction, distances
-
-__all__ = ["MAX_FRAMES", "check_frames", "fly_through", "focus", "orbit", "up_direction"]
 
 MAX_FRAMES = 100_000
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rayloom.geometry import paths
+from rayloom.geometry import gaze
 from rayloom.geometry.cameras import Camera
 
 _CAMERA_DISTANCE = 4.0  # as in NeRF's synthetic scenes, which other programs' defaults suit
@@ -14,7 +14,7 @@ _CAMERA_DISTANCE = 4.0  # as in NeRF's synthetic scenes, which other programs' d
 
 def levelled(cameras: Sequence[Camera], points: NDArray[np.float64]) -> tuple[list[Camera], NDArray[np.float64]]:
     """The same scene with up along +z and the cameras' focus at the origin, 4 units from them on average."""
-    centre, up = paths.focus(cameras), paths.up_direction(cameras)
+    centre, up = gaze.focus(cameras), gaze.up_direction(cameras)
     first = cameras[0].pose[:3, :2].T  # its right and down axes, of which at most one is vertical
     north = max(np.cross(up, first), key=lambda side: float(side @ side))
     north /= np.linalg.norm(north)
