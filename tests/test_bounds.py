@@ -7,10 +7,12 @@ from PIL import Image
 
 from rayloom import Camera, Capture, RayloomError
 from rayloom.geometry.rays import camera_rays
+from rayloom.geometry.space import Space
 from rayloom.synthetic.scenes import photograph
 from rayloom.training.bounds import Bounds
 from rayloom.training.photos import Photos
 from rayloom.training.placement import find_space
+from rayloom.volume.occupancy import cell_centres
 
 CPU = torch.device("cpu")
 
@@ -108,3 +110,15 @@ def test_a_few_views_are_enough_to_close_in_an_object(still_life, count):
     space = space_of(still_life.training[10 : 10 + count])
     points = surface_points("still-life", still_life.cameras[::5])
     assert space.bounded and space.radius < 2.5 and np.abs(space.normalise(points)).max() < 1
+
+
+def test_the_possible_cells_are_those_that_a_camera_sees_and_none_beside_its_lens(landscape):
+    view = landscape.training[0]
+    space, side = Space(tuple(view.camera.position), radius=1.0, boxes=2, sky=True), 32
+    possible = Bounds(Photos([view], CPU)).possible_cells(space, side)[0]
+    centres = cell_centres(torch.ones(1, side, side, side).nonzero(), side).double().numpy()
+    local = centres @ view.camera.pose[:3, :3]
+    slope, edge = np.abs(local[:, :2]).max(1) / local[:, 2], view.camera.cx / view.camera.fx
+    far, possible = np.linalg.norm(local, axis=1) > 0.3, possible.flatten().numpy()
+    assert possible[far & (slope > 0) & (slope < edge)].all()
+    assert not possible[far & ((slope < 0) | (slope > edge + 0.8))].any()

@@ -60,6 +60,19 @@ def is_covered(silhouettes: Silhouettes, view: int, low: Vector, high: Vector) -
     return covered > 0
 
 
+@function
+def _misses_picture(cameras: CameraTable, view: int, pixel: Vector, radius: Vector) -> bool:
+    return largest(absolute(pixel - 0.5 * cameras.size[view]) - 0.5 * cameras.size[view] - radius) > 0.0
+
+
+@function
+def _is_beside_lens(cameras: CameraTable, view: int, offset: Vector, reach: float, angle: float) -> bool:
+    """Far off the axis, perspective stretches a ball without bound. Its point nearest to the axis tells the truth."""
+    aside = offset - dot(offset, cameras.forward[view]) * cameras.forward[view]
+    pixel, _, _ = project(cameras, view, offset - aside * min(reach / sqrt(dot(aside, aside)), 1.0))
+    return _misses_picture(cameras, view, pixel, cameras.focal[view] * angle)
+
+
 @kernel
 def count_views(
     cell: int, cameras: CameraTable, silhouettes: Silhouettes, side: int, box: float, counts: Buffer
@@ -78,8 +91,11 @@ def count_views(
         pixel, pixels_per_radian, visible = project(cameras, view, offset)
         if not visible:
             continue
-        size, radius = cameras.size[view], pixels_per_radian * (reach / (distance - reach))
-        if largest(absolute(pixel - 0.5 * size) - 0.5 * size - radius) > 0.0:
+        angle = reach / (distance - reach)
+        size, radius = cameras.size[view], pixels_per_radian * angle
+        if _misses_picture(cameras, view, pixel, radius):
+            continue
+        if _misses_picture(cameras, view, pixel, 0.0 * radius) and _is_beside_lens(cameras, view, offset, reach, angle):
             continue
         if silhouettes.mistakes >= silhouettes.views or is_covered(silhouettes, view, pixel - radius, pixel + radius):
             seen += 1
