@@ -25,10 +25,11 @@ class Grid(NamedTuple):
 
 
 def grown(cells: Tensor, reach: int = 1) -> Tensor:
-    """`cells` (boxes, side, side, side), also set wherever one is `reach` away along any of the axes."""
+    """Also sets `cells` (boxes, side, side, side) wherever one is `reach` away along any of the axes, in place."""
+    source = torch.empty_like(cells)
     for axis in (1, 2, 3):
-        source, cells, kept = cells, cells.clone(), max(cells.shape[axis] - reach, 0)
-        if kept:
+        if (kept := cells.shape[axis] - reach) > 0:
+            source.copy_(cells)
             cells.narrow(axis, 0, kept).bitwise_or_(source.narrow(axis, reach, kept))
             cells.narrow(axis, reach, kept).bitwise_or_(source.narrow(axis, 0, kept))
     return cells
@@ -93,10 +94,9 @@ class Occupancy:
         for box in range(1, self.boxes):  # so that no leap in one box passes what a smaller one holds
             cells[box][middle(side)] = halved(cells[box - 1])
         near = cells.view(torch.uint8)
-        self.clearance.copy_(1 - near)
+        self.clearance.fill_(1 + sum(_REACHES)).sub_(near)
         for reach in _REACHES:
-            near = grown(near, reach)
-            self.clearance.add_(1 - near, alpha=reach)
+            self.clearance.sub_(grown(near, reach), alpha=reach)
 
     def _tighten(self, cells: Tensor) -> None:
         solid, side = cells.view(torch.uint8), cells.shape[1]

@@ -5,9 +5,34 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rayloom.volume.occupancy import Occupancy, cell_centres, halved
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, arange, maximum, to_float, uniform, vector
+from rayloom.volume.occupancy import Occupancy, halved
 
+_CELLS_AT_ONCE = 16
+_INFINITE = float("inf")
 _HIT_DENSITY = 1.5  # times the threshold, so that a cell outlives its last hit by one more update
+
+
+@kernel
+def place_probes(probe: int, cells: Buffer, side: int, seed: int, positions: Buffer) -> None:
+    column, z = divmod(cells[probe], side)
+    sheet, y = divmod(column, side)
+    box, x = divmod(sheet, side)
+    within = (vector(x, y, z) + uniform(seed, probe, arange(3))) * (2.0 / to_float(side)) - 1.0
+    positions[probe] = within * to_float(1 << box)
+
+
+@kernel
+def keep_probes(probe: int, cells: Buffer, side: int, threshold: float, found: Buffer, density: Buffer) -> None:
+    """Leaves the new density of each probed cell in `found` too."""
+    value = found[probe] * to_float(1 << (cells[probe] // (side * side * side)))
+    density[cells[probe]] = found[probe] = max(density[cells[probe]], value if value < _INFINITE else threshold)
+
+
+@kernel
+def keep_hits(row: int, least: float, hits: Buffer, density: Buffer) -> None:
+    density[row], hits[row] = maximum(density[row], hits[row] * least), 0
 
 
 class Pruner:
@@ -53,20 +78,21 @@ class Pruner:
         while that is lower.
         """
         possible, side, device = self.possible, self.density.shape[1], self.density.device
-        chosen = self.occupancy.clearance <= 1
-        period = round(1 / explore)
-        chosen.view(-1)[int(torch.randint(period, (), generator=generator, device=device)) :: period] = True
-        cells = (chosen & possible).nonzero()
-        offsets = torch.rand(len(cells), 3, generator=generator, device=device)
-        found = (density_at(cell_centres(cells, side, offsets)) * 2.0 ** cells[:, 0]).nan_to_num(threshold, threshold)
+        seed = int(torch.randint(2**30, (), generator=generator, device=device))
+        chosen, period = (self.occupancy.clearance <= 1).view(-1), round(1 / explore)
+        chosen[seed % period :: period] = True
+        cells = chosen.logical_and_(possible.view(-1)).nonzero().view(-1)
+        positions = torch.empty(len(cells), 3, device=device)
+        place_probes(len(cells), cells, side, seed, positions)
+        found = density_at(positions).float().clone()
         self.density *= decay
-        self.density[*cells.T] = known = torch.maximum(self.density[*cells.T], found)
-        hits = self.hits[: possible.numel()]
-        self.density.clamp_(min=hits.view_as(possible) * (_HIT_DENSITY * threshold))
-        hits.zero_()
-        self.occupancy.assign((self.density >= known.mean().nan_to_num().clamp(max=threshold)) & possible)
+        keep_probes(len(cells), cells, side, float(threshold), found, self.density.view(-1))
+        hits = self.hits[: possible.numel()].view(-1, _CELLS_AT_ONCE)
+        keep_hits(len(hits), _HIT_DENSITY * threshold, hits, self.density.view_as(hits))
+        self.occupancy.assign((self.density >= found.mean().nan_to_num().clamp(max=threshold)).logical_and_(possible))
 
 
 def _doubled(cells: Tensor) -> Tensor:
     boxes, side = cells.shape[:2]
-    return cells[:, :, None, :, None, :, None].expand(-1, -1, 2, -1, 2, -1, 2).reshape(boxes, *[2 * side] * 3)
+    rows = torch.stack([cells, cells], -1).view(boxes, side, 1, side, 1, 2 * side)
+    return rows.expand(-1, -1, 2, -1, 2, -1).reshape(boxes, *[2 * side] * 3)
