@@ -1,6 +1,7 @@
 import threading
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -232,3 +233,30 @@ def test_a_gpu_without_the_extra_says_how_to_add_it(monkeypatch):
     assert "[cuda]" in devices.unused_gpu()
     with pytest.raises(RayloomError, match=r"pip install .*\[cuda\]"):
         devices.choose("cuda")
+
+
+@function
+def added(left, right):
+    return left + right
+
+
+@function
+def multiplied(left, right):
+    return left * right
+
+
+class Operation(NamedTuple):
+    apply: object
+    operand: np.ndarray
+
+
+@kernel
+def operate(index, operation, values):
+    values[index] = operation.apply(values[index], operation.operand)
+
+
+def test_functions_and_vectors_are_arguments(device):
+    values = torch.ones(2, 3, device=device)
+    operate(2, Operation(added, np.array([1.5, -2, 3])), values)
+    operate(2, Operation(multiplied, np.array([2, 3, -1])), values)
+    assert values.tolist() == [[5, -3, -4]] * 2

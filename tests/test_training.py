@@ -180,3 +180,22 @@ def test_a_scene_renders_in_inference_mode_as_a_copy_and_after_a_fork(model, sti
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_a_crop_shows_only_what_lies_in_its_box(trained, still_life):
+    camera, space = still_life.held_out[0].camera, trained.space
+    whole = trained.render(camera)
+    turned = np.array([[0.6, -0.8, 0], [0.8, 0.6, 0], [0, 0, 1]])
+    box = rayloom.Box(space.centre, space.radius * np.array([0.6, 3, 3]), turned)
+    cropped, rays = trained.render(camera, crop=box), rayloom.geometry.rays.camera_rays(camera)
+
+    def offsets(picture):
+        distance = picture.depth.flatten() / (rays.direction @ torch.tensor(camera.forward).float())
+        return np.abs(((rays.origin + distance[:, None] * rays.direction).numpy() - box.centre) @ turned[:, 0])
+
+    inside = offsets(whole) < 0.2 * space.radius
+    assert np.nanmax(offsets(cropped)) < 0.32 * space.radius < np.nanmax(offsets(whole)) and inside.sum() > 200
+    assert (cropped.rgb - whole.rgb).flatten(0, 1)[inside].abs().mean() < 0.01
+    assert torch.equal(trained.render(camera).rgb, whole.rgb)
+    with pytest.raises(rayloom.RayloomError, match="positive sizes"):
+        trained.render(camera, crop=rayloom.Box((0, 0, 0), (1, 0, 1)))

@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from rayloom.captures.capture import Capture, View
     from rayloom.captures.load import NoPosesError, load_cameras, load_capture
     from rayloom.errors import DivergedError, RayloomError
+    from rayloom.geometry.boxes import Box
     from rayloom.geometry.cameras import Camera
     from rayloom.progress import Status, progress_bars
     from rayloom.scene.scene import Picture, Scene
 
 __all__ = [
+    "Box",
     "Camera",
     "Capture",
     "DivergedError",
@@ -60,6 +62,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "captures.capture": ("Capture", "View"),
     "captures.load": ("NoPosesError", "load_cameras", "load_capture"),
     "errors": ("DivergedError", "RayloomError"),
+    "geometry.boxes": ("Box",),
     "geometry.cameras": ("Camera",),
     "progress": ("Status", "progress_bars"),
     "scene.scene": ("Picture", "Scene"),

@@ -1,7 +1,6 @@
 """The commands. They reach the library through `rayloom`'s lazy names, so that --help imports nothing heavy."""
 
 import dataclasses
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,8 @@ from typing import Any
 import click
 
 import rayloom
+from rayloom.cli.options import PATH, device_option, downscale_option, force_option, json_option, report, seconds_option
 from rayloom.progress import log, progress_bars
-
-_PATH = click.Path(path_type=Path, readable=False)
-
-_device = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: the best one]")
-_downscale = click.option(
-    "--downscale", type=click.FloatRange(1, 1e4), default=1, metavar="K", help="Divide each side of the images by K."
-)
-_force = click.option("--force", is_flag=True, help="Replace an existing output.")
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-_seconds = click.option("--seconds", type=float, metavar="S", help="Optimise for S seconds.  [default: as suits]")
-
-
-def _print(result: dict[str, Any], as_json: bool, text: str) -> None:
-    click.echo(json.dumps(result) if as_json else text)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -33,33 +19,33 @@ def commands() -> None:
 
 
 @commands.command()
-@click.option("-o", "--output", type=_PATH, default="rayloom-demo", show_default=True, metavar="DIR")
-@_seconds
-@_device
-@_force
-@_json
+@click.option("-o", "--output", type=PATH, default="rayloom-demo", show_default=True, metavar="DIR")
+@seconds_option
+@device_option
+@force_option
+@json_option
 def demo(output: Path, as_json: bool, **options: Any) -> None:
     """Generate a scene, train on it, and leave pictures and a video."""
     with progress_bars() as progress:
         result = rayloom.demo(output, progress=progress, **options)
     text = f"{result.psnr:.1f} dB on unseen views after {result.seconds:.0f} s. Open {output / 'orbit.mp4'}"
-    _print(dataclasses.asdict(result), as_json, text)
+    report(dataclasses.asdict(result), as_json, text)
 
 
 @commands.command()
-@click.argument("capture", type=_PATH)
-@click.option("-o", "--output", type=_PATH, required=True, metavar="MODEL", help="The model file to write.")
+@click.argument("capture", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, metavar="MODEL", help="The model file to write.")
 @click.option("--method", default="ngp", show_default=True, metavar="NAME", help="rayloom info lists them.")
-@_seconds
+@seconds_option
 @click.option("--steps", type=int, metavar="N", help="Optimise for N steps instead.")
-@_downscale
+@downscale_option
 @click.option("--hold-out", type=int, metavar="K", help="Keep every K-th image for eval, if there is no split.")
 @click.option("--set", "changes", multiple=True, metavar="NAME=VALUE", help="Change a setting of the method.")
 @click.option("--seed", type=int, default=0, metavar="N")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint beside MODEL.")
-@_device
-@_force
-@_json
+@device_option
+@force_option
+@json_option
 def train(capture: Path, output: Path, changes: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Train a scene on a video, a folder of photographs, or a capture that has poses."""
     began = time.perf_counter()
@@ -74,15 +60,15 @@ def train(capture: Path, output: Path, changes: tuple[str, ...], as_json: bool, 
         raise
     result = {"steps": history.steps, "seconds": history.seconds, "total_seconds": time.perf_counter() - began}
     text = "{steps} steps in {seconds:.1f} s; this run took {total_seconds:.1f} s with loading and compiling"
-    _print(result, as_json, f"{output}: {text.format(**result)}")
+    report(result, as_json, f"{output}: {text.format(**result)}")
 
 
 @commands.command("eval")
-@click.argument("model", type=_PATH)
-@click.argument("capture", type=_PATH)
-@_downscale
-@_device
-@_json
+@click.argument("model", type=PATH)
+@click.argument("capture", type=PATH)
+@downscale_option
+@device_option
+@json_option
 def evaluate(model: Path, capture: Path, downscale: float, device: str | None, as_json: bool) -> None:
     """Score a model on the views that it was not trained on."""
     scene = rayloom.load(model, device=device)
@@ -90,24 +76,24 @@ def evaluate(model: Path, capture: Path, downscale: float, device: str | None, a
         scores = rayloom.evaluate(scene, capture, downscale=downscale, progress=progress)
     lpips = "" if scores.lpips is None else f"  LPIPS {scores.lpips:.4f}"
     text = f"PSNR {scores.psnr:.2f} dB  SSIM {scores.ssim:.4f}{lpips}  ({scores.views} views)"
-    _print(dataclasses.asdict(scores), as_json, text)
+    report(dataclasses.asdict(scores), as_json, text)
 
 
 @commands.command()
-@click.argument("model", type=_PATH)
-@click.option("--cameras", type=_PATH, metavar="FILE", help="A camera file, or another program's camera path.")
-@click.option("--world", type=_PATH, metavar="FILE", help="The file that places that path, if it is not near it.")
+@click.argument("model", type=PATH)
+@click.option("--cameras", type=PATH, metavar="FILE", help="A camera file, or another program's camera path.")
+@click.option("--world", type=PATH, metavar="FILE", help="The file that places that path, if it is not near it.")
 @click.option("--orbit", is_flag=True, help="Circle the scene instead.")
 @click.option("--fly", is_flag=True, help="Fly along the capture's own cameras instead.")
 @click.option("--frames", type=int, metavar="N", help="The length of the path.  [default: as suits]")
-@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR|FILE.mp4")
-@_downscale
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR|FILE.mp4")
+@downscale_option
 @click.option("--background", default="white", show_default=True, metavar="COLOUR", help="Or transparent.")
 @click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal.")
 @click.option("--fps", type=int, metavar="N", help="Of a video.  [default: the path's own, or 30]")
-@_device
-@_force
-@_json
+@device_option
+@force_option
+@json_option
 def render(
     model: Path,
     cameras: Path | None,
@@ -135,7 +121,7 @@ def render(
     path, names = [camera.downscaled(downscale) for camera in path], [name.strip() for name in channels.split(",")]
     with progress_bars() as progress:
         result = rayloom.render(scene, path, output, channels=names, progress=progress, **options)
-    _print(
+    report(
         dataclasses.asdict(result),
         as_json,
         f"Wrote {output}: {result.frames} frames, {result.ms_per_frame:.1f} ms each",
@@ -143,10 +129,10 @@ def render(
 
 
 @commands.command()
-@click.argument("source", type=_PATH, metavar="PHOTOS|VIDEO")
-@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR", help="Gets transforms.json and its images.")
-@_force
-@_json
+@click.argument("source", type=PATH, metavar="PHOTOS|VIDEO")
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="Gets transforms.json and its images.")
+@force_option
+@json_option
 def poses(source: Path, output: Path, force: bool, as_json: bool) -> None:
     """Recover the cameras of a video or a folder of photographs."""
     with progress_bars() as progress:
@@ -154,16 +140,16 @@ def poses(source: Path, output: Path, force: bool, as_json: bool) -> None:
     for note in result.notes:
         log.warning("%s", note)
     text = f"{result.images} images with poses, {result.reprojection_error:.2f} pixels of error, {result.seconds:.0f} s"
-    _print(dataclasses.asdict(result), as_json, f"Wrote {output}: {text}")
+    report(dataclasses.asdict(result), as_json, f"Wrote {output}: {text}")
 
 
 @commands.command()
-@click.argument("path", type=_PATH, required=False, metavar="[CAPTURE|MODEL]")
-@_json
+@click.argument("path", type=PATH, required=False, metavar="[CAPTURE|MODEL]")
+@json_option
 def info(path: Path | None, as_json: bool) -> None:
     """Describe a capture, a model, or this machine."""
     facts = rayloom.info(path)
-    _print(facts, as_json, "\n".join(_lines(facts)))
+    report(facts, as_json, "\n".join(_lines(facts)))
 
 
 def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:

@@ -5,11 +5,13 @@ import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 from rayloom.compute.emitter import Layout
+from rayloom.compute.language import Function
 
-Signature: TypeAlias = Any  # a Layout, Constant or Record, or one of int, float and None
+Signature: TypeAlias = Any  # a Layout, Lanes, Constant, Record or Function, or one of int, float and None
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,20 @@ class Constant:
     value: int
 
 
-@dataclass(frozen=True)
-class Record:
+class Lanes(NamedTuple):
+    """A vector that is passed by value."""
+
+    length: int
+    is_float: bool
+
+
+class Record(NamedTuple):
     kind: type
     fields: tuple[Signature, ...]
 
 
 def flatten(argument: Any, words: list[int], devices: set[torch.device]) -> Signature:
-    """Appends the argument's words, and notes where its tensors are. Booleans and None are compiled in."""
+    """Appends the argument's words, and notes where its tensors are. Booleans, functions and None are compiled in."""
     if isinstance(argument, torch.Tensor):
         if not argument.is_contiguous() or argument.dim() not in (1, 2):
             raise ValueError(f"kernels take contiguous tensors of one or two dimensions, not {tuple(argument.shape)}")
@@ -36,8 +44,12 @@ def flatten(argument: Any, words: list[int], devices: set[torch.device]) -> Sign
         alignment = math.gcd(16, argument.itemsize * (width or 1), words[-1])
         return Layout(str(argument.dtype).removeprefix("torch."), width, alignment)
     if isinstance(argument, tuple):
-        return Record(type(argument), tuple(flatten(field, words, devices) for field in argument))
-    if argument is None or isinstance(argument, Constant):
+        return Record(type(argument), tuple([flatten(field, words, devices) for field in argument]))
+    if isinstance(argument, np.ndarray):
+        is_float = argument.dtype.kind == "f"
+        words += argument.astype(np.float32 if is_float else np.int32, copy=False).view(np.int32).tolist()
+        return Lanes(len(argument), is_float)
+    if argument is None or isinstance(argument, Constant | Function):
         return argument
     if isinstance(argument, bool):
         return Constant(argument)

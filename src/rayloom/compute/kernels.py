@@ -19,7 +19,8 @@ class Kernel:
     """`kernel(over, *arguments)` runs `source(index, *arguments)` for each index, on the tensors' device.
 
     `over` is a count, or an int32 tensor (first, end) that is read when the kernel runs. Arguments are tensors,
-    numbers, None, `Constant`s, and tuples or named tuples of those. Indices into tensors are not checked.
+    numbers, 1-D NumPy arrays (which arrive as vectors), None, `Constant`s, `@function`s, and tuples or named tuples of
+    those. Indices into tensors are not checked.
     """
 
     def __init__(self, source: Callable[..., None]) -> None:

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from rayloom.compute import cache, language
-from rayloom.compute.arguments import Constant, Record, Signature
+from rayloom.compute.arguments import Constant, Lanes, Record, Signature
 from rayloom.compute.emitter import BOOL, FLOAT, INT, LONG, STORAGE, Emitter, Layout, Value, element, lanes
 
 _SCALARS = {types.float32: FLOAT, types.int32: INT, types.int64: LONG, types.boolean: BOOL}
@@ -153,9 +153,13 @@ def _compiled(function: language.Function, target: Target, description: str) -> 
     return target.jit(rebound(function.source, target))
 
 
-def _argument_type(signature: Signature) -> types.Type:
+def _argument_type(target: Target, signature: Signature) -> types.Type:
     if isinstance(signature, Record):
-        return types.BaseTuple.from_types([_argument_type(field) for field in signature.fields], signature.kind)
+        return types.BaseTuple.from_types([_argument_type(target, field) for field in signature.fields], signature.kind)
+    if isinstance(signature, Lanes):
+        return VectorType(types.float32 if signature.is_float else types.int32, signature.length)
+    if isinstance(signature, language.Function):
+        return compiled(signature, target)._numba_type_
     if isinstance(signature, Layout):
         if signature.dtype not in STORAGE:
             raise TypeError(f"kernels take tensors of {', '.join(STORAGE)}, not {signature.dtype}")
@@ -165,13 +169,19 @@ def _argument_type(signature: Signature) -> types.Type:
     return {int: types.int64, float: types.float32, None: types.none}[signature]
 
 
-def _argument(context: Any, builder: ir.IRBuilder, signature: Signature, words: Iterator[Value]) -> Value:
-    kind = _argument_type(signature)
+def _argument(
+    target: Target, context: Any, builder: ir.IRBuilder, signature: Signature, words: Iterator[Value]
+) -> Value:
+    kind = _argument_type(target, signature)
     if isinstance(signature, Record):
-        return context.make_tuple(builder, kind, [_argument(context, builder, f, words) for f in signature.fields])
+        fields = [_argument(target, context, builder, field, words) for field in signature.fields]
+        return context.make_tuple(builder, kind, fields)
+    if isinstance(signature, Lanes):
+        bits = Emitter(builder).vector([builder.trunc(next(words), INT) for _ in range(signature.length)])
+        return builder.bitcast(bits, _llvm_type(kind))
     if isinstance(signature, Constant):
         return context.get_constant(kind, signature.value)
-    if signature is None:
+    if signature is None or isinstance(signature, language.Function):
         return context.get_dummy_value()
     return builder.bitcast(builder.trunc(next(words), INT), FLOAT) if signature is float else next(words)
 
@@ -180,9 +190,11 @@ def unpacker(target: Target, signature: Signature, word: Callable[[ir.IRBuilder,
     """The inverse of `flatten`, for compiled code. `word` reads one word from what the entry point was given."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, values: list[Value]) -> Value:
-        return _argument(context, builder, signature, (word(builder, values[0], index) for index in range(2**16)))
+        return _argument(
+            target, context, builder, signature, (word(builder, values[0], index) for index in range(2**16))
+        )
 
     def unpack(_: Any, words: types.Type) -> Any:
-        return _argument_type(signature)(words), lower
+        return _argument_type(target, signature)(words), lower
 
     return target.extending.intrinsic(unpack)

@@ -34,12 +34,14 @@ class Rays(NamedTuple):
         footprint: (rays,) the width of the ray's pixel at unit distance: the root of its solid angle. It is zero for
             a pixel beyond a fisheye's rim, whose ray is finite but means nothing.
         condition: (rays,) what else the ray depends on; in training, the index of its photograph.
+        span: (rays, 2) the nearest and the farthest distance to look at; without it, all of the ray and the sky.
     """
 
     origin: Buffer
     direction: Buffer
     footprint: Buffer = None
     condition: Buffer = None
+    span: Buffer = None
 
     @classmethod
     def empty(cls, count: int, device: torch.device) -> "Rays":
@@ -64,28 +66,34 @@ class CameraTable(NamedTuple):
 
     @classmethod
     def of(cls, cameras: Sequence[Camera], space: Space, device: torch.device) -> "CameraTable":
-        rows = [
-            (
-                (camera.width, camera.height),
-                (camera.fx, camera.fy),
-                (camera.cx, camera.cy),
-                *coefficients(camera.distortion, camera.lens),
-                LENSES.index(camera.lens),
-                rim(camera.distortion, camera.lens),
-                *camera.pose[:3, :3].T,
-                space.normalise(camera.position),
-            )
-            for camera in cameras
-        ]
-        columns = [np.array(column, np.float32).ravel() for column in zip(*rows, strict=True)]
+        columns = [np.stack(column).ravel() for column in zip(*(_row(each, space) for each in cameras), strict=True)]
         together = torch.from_numpy(np.concatenate(columns)).to(device)  # one transfer
         parts = [part.view(len(cameras), -1) for part in together.split([len(column) for column in columns])]
         return cls._make([*parts, any(camera.lens != "perspective" for camera in cameras)])
 
+    @classmethod
+    def of_one(cls, camera: Camera, space: Space) -> "CameraTable":
+        """It travels with a kernel's launch, so a frame waits for no transfer."""
+        return cls._make([*((part,) for part in _row(camera, space)), camera.lens != "perspective"])
+
+
+def _row(camera: Camera, space: Space) -> list[NDArray[np.float32]]:
+    parts = (
+        (camera.width, camera.height),
+        (camera.fx, camera.fy),
+        (camera.cx, camera.cy),
+        *coefficients(camera.distortion, camera.lens),
+        (LENSES.index(camera.lens),),
+        rim(camera.distortion, camera.lens),
+        *camera.pose[:3, :3].T,
+        space.normalise(camera.position),
+    )
+    return [np.array(part, np.float32) for part in parts]
+
 
 @function
-def aim(rays: Rays, ray: int, cameras: CameraTable, view: int, pixel: Vector) -> None:
-    """Sends a ray through the centre of the integer `pixel` (column, row)."""
+def pixel_ray(cameras: CameraTable, view: int, pixel: Vector) -> tuple[Vector, float]:
+    """The direction and the footprint of the ray through the centre of the integer `pixel` (column, row)."""
     focal = cameras.focal[view]
     seen = (pixel + 0.5 - cameras.principal[view]) / focal
     if cameras.wide and cameras.lens[view].x == _FISHEYE:
@@ -94,10 +102,14 @@ def aim(rays: Rays, ray: int, cameras: CameraTable, view: int, pixel: Vector) ->
         way, solid_angle = equirectangular_ray(seen)
     else:
         way, solid_angle = perspective_ray(cameras.radial[view], cameras.tangential[view], seen)
-    rays.origin[ray] = cameras.position[view]
-    rays.direction[ray] = way.x * cameras.right[view] + way.y * cameras.down[view] + way.z * cameras.forward[view]
-    rays.footprint[ray] = sqrt(solid_angle / (focal.x * focal.y))
-    rays.condition[ray] = to_float(view)
+    direction = way.x * cameras.right[view] + way.y * cameras.down[view] + way.z * cameras.forward[view]
+    return direction, sqrt(solid_angle / (focal.x * focal.y))
+
+
+@function
+def aim(rays: Rays, ray: int, cameras: CameraTable, view: int, pixel: Vector) -> None:
+    rays.direction[ray], rays.footprint[ray] = pixel_ray(cameras, view, pixel)
+    rays.origin[ray], rays.condition[ray] = cameras.position[view], to_float(view)
 
 
 @function
@@ -131,7 +143,7 @@ def aim_at_every_pixel(ray: int, cameras: CameraTable, rays: Rays) -> None:
 def camera_rays(camera: Camera, device: torch.device | str = "cpu", space: Space = Space()) -> Rays:  # noqa: B008
     """One ray for each pixel, row by row, in the camera's own coordinates unless a `space` normalises them."""
     rays = Rays.empty(camera.width * camera.height, torch.device(device))
-    aim_at_every_pixel(len(rays.origin), CameraTable.of([camera], space, torch.device(device)), rays)
+    aim_at_every_pixel(len(rays.origin), CameraTable.of_one(camera, space), rays)
     return rays
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer
+from rayloom.compute.language import Buffer, vector
+from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
 from rayloom.nn.inputs import rows_of
@@ -86,7 +87,7 @@ class OccupancyGrid(nn.Module):
 
 @kernel
 def count_along_rays(ray: int, grid: Grid, rays: Rays, jitter: Buffer, step: float, counts: Buffer) -> None:
-    path = clip(grid, rays.origin[ray], rays.direction[ray])
+    path = clip(grid.bounds[0], grid.bounds[1], rays.origin[ray], rays.direction[ray], vector(0.0, ENDLESS))
     counts[ray] = count_samples(grid, path, next_window(grid, path, jitter[ray] * step, step), step, UNLIMITED)
 
 
@@ -94,7 +95,7 @@ def count_along_rays(ray: int, grid: Grid, rays: Rays, jitter: Buffer, step: flo
 def place_along_rays(
     ray: int, grid: Grid, rays: Rays, jitter: Buffer, step: float, counts: Buffer, ends: Buffer, samples: Samples
 ) -> None:
-    path = clip(grid, rays.origin[ray], rays.direction[ray])
+    path = clip(grid.bounds[0], grid.bounds[1], rays.origin[ray], rays.direction[ray], vector(0.0, ENDLESS))
     window = next_window(grid, path, jitter[ray] * step, step)
     write_samples(grid, path, window, step, ray, samples, ends[ray] - counts[ray], ends[ray])
 

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, dot, vector, zeros_like
+from rayloom.compute.language import Vector, dot, function, zeros_like
 from rayloom.errors import DivergedError, RayloomError
+from rayloom.geometry.boxes import Box, Crop, span_within
 from rayloom.geometry.cameras import LENSES, Camera
-from rayloom.geometry.rays import Rays, camera_rays
+from rayloom.geometry.rays import CameraTable, Rays, aim_at_every_pixel, camera_rays
 from rayloom.geometry.space import Space
 from rayloom.scene import model_file
 from rayloom.scene.protocols import Pixels
@@ -47,6 +48,15 @@ class Picture(NamedTuple):
     normal: Tensor | None = None
 
 
+class Framing(NamedTuple):
+    """How a picture is taken, as kernels see it. `unit` is the inner box's radius in the capture's units."""
+
+    camera: CameraTable
+    crop: Crop | None
+    background: Vector | None
+    unit: float
+
+
 @dataclass
 class History:
     """How a scene came to be. `cameras` are those that it was trained on."""
@@ -59,21 +69,34 @@ class History:
     finished: bool = False  # whether training spent its budget
 
 
-@kernel
-def develop(
-    ray: int, rays: Rays, pixels: Pixels, unit: float, axis: Colour | None, background: Colour | None, picture: Buffer
-) -> None:
-    colour, light, distance = pixels.colour[ray], pixels.transmittance[ray], pixels.distance[ray]
-    if rays.footprint[ray] == 0.0:  # beyond a fisheye's rim
-        colour, light, distance = zeros_like(colour), 1.0, _NOWHERE
+@function
+def _over(colour: Vector, light: float, background: Vector | None) -> Vector:
     if background is None:
-        picture.rgb[ray] = colour / max(1.0 - light, 1e-6)
-    else:
-        picture.rgb[ray] = colour + light * vector(*background)
-    picture.opacity[ray] = 1.0 - light
-    if axis is not None:
-        distance *= dot(rays.direction[ray], vector(*axis))
-    picture.depth[ray] = distance * unit
+        return colour / max(1.0 - light, 1e-6)
+    return colour + light * background
+
+
+@function
+def develop(framing: Framing, picture: Picture, index: int, direction: Vector, footprint: float, seen: Pixels) -> None:
+    """Writes what one ray saw into its pixel."""
+    colour, light, distance = seen
+    if framing.camera.wide and footprint == 0.0:  # beyond a fisheye's rim
+        colour, light, distance = zeros_like(colour), 1.0, _NOWHERE
+    if not framing.camera.wide:
+        distance *= dot(direction, framing.camera.forward[0])
+    picture.rgb[index] = _over(colour, light, framing.background)
+    picture.opacity[index], picture.depth[index] = 1.0 - light, distance * framing.unit
+
+
+@kernel
+def develop_rays(ray: int, framing: Framing, picture: Picture, rays: Rays, pixels: Pixels) -> None:
+    seen = Pixels(pixels.colour[ray], pixels.transmittance[ray], pixels.distance[ray])
+    develop(framing, picture, ray, rays.direction[ray], rays.footprint[ray], seen)
+
+
+@kernel
+def crop_rays(ray: int, crop: Crop, rays: Rays) -> None:
+    rays.span[ray] = span_within(crop, rays.origin[ray], rays.direction[ray])
 
 
 class Scene(ABC):
@@ -92,32 +115,46 @@ class Scene(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """All that its method needs to build it again, beside the settings and the space."""
 
-    def render(self, camera: Camera, *, background: Colour | None = WHITE, normals: bool = False) -> Picture:
-        """One ray through the centre of each pixel. A `background` of None leaves the picture transparent."""
+    def render(
+        self, camera: Camera, *, background: Colour | None = WHITE, normals: bool = False, crop: Box | None = None
+    ) -> Picture:
+        """One ray through the centre of each pixel.
+
+        A `background` of None leaves the picture transparent. With `crop`, only what lies in that box is shown.
+        """
         if not 0 < min(camera.width, camera.height) <= camera.width * camera.height <= MAX_PICTURE_PIXELS:
             limit = MAX_PICTURE_PIXELS / 1e6
             raise RayloomError(f"a {camera.width}x{camera.height} picture is empty or over {limit:.0f} megapixels")
-        rays = camera_rays(camera, self.device, self.space)
-        pixels = self.trace(rays)
-        flat = Picture(*(torch.empty_like(column) for column in pixels))
-        axis = None if camera.depth_axis is None else tuple(camera.depth_axis.tolist())
-        develop(
-            len(flat.rgb),
-            rays,
-            pixels,
+        framing = Framing(
+            CameraTable.of_one(camera, self.space),
+            None if crop is None else crop.in_space(self.space),
+            None if background is None else np.array(background, np.float32).reshape(3),
             float(self.space.radius),
-            axis,
-            None if background is None else (float(background[0]), float(background[1]), float(background[2])),
-            flat,
         )
+        flat = Picture(*Pixels.empty(camera.width * camera.height, 3, self.device))
+        self.draw(framing, flat)
         if normals:
-            hit = flat.depth.isfinite()
-            points = rays.origin[hit] + pixels.distance[hit, None] * rays.direction[hit]
-            found = self.normals(points, rays.direction[hit])
-            flat = flat._replace(normal=torch.zeros_like(flat.rgb).index_put_((hit,), found))
-        return Picture._make(
-            None if part is None else part.unflatten(0, (camera.height, camera.width)) for part in flat
-        )
+            flat = flat._replace(normal=self._normals_in(camera, flat.depth))
+        shape = camera.height, camera.width
+        return Picture._make(None if part is None else part.view(*shape, *part.shape[1:]) for part in flat)
+
+    def draw(self, framing: Framing, picture: Picture) -> None:
+        """Fills a picture whose pixels go row by row. A scene with a fused renderer does all of this in one kernel."""
+        count = len(picture.rgb)
+        rays = Rays.empty(count, self.device)
+        aim_at_every_pixel(count, framing.camera, rays)
+        if framing.crop is not None:
+            rays = rays._replace(span=torch.empty(count, 2, device=self.device))
+            crop_rays(count, framing.crop, rays)
+        develop_rays(count, framing, picture, rays, self.trace(rays))
+
+    def _normals_in(self, camera: Camera, depth: Tensor) -> Tensor:
+        rays, hit = camera_rays(camera, self.device, self.space), depth.isfinite()
+        directions, distances = rays.direction[hit], depth[hit] / self.space.radius
+        if camera.depth_axis is not None:
+            distances /= directions @ directions.new_tensor(camera.depth_axis)
+        found = self.normals(rays.origin[hit] + distances[:, None] * directions, directions)
+        return torch.zeros_like(rays.origin).index_put_((hit,), found)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a model file. One that is already there is replaced, but only by a whole file."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices, graphs, threads
+from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
@@ -33,13 +34,16 @@ class _Worker:
     """One tracer with its graph. On the CPU it keeps to the thread that calls it."""
 
     def __init__(self, tracer: Tracer, *, recordable: bool) -> None:
-        self.tracer, self._samples_per_ray = tracer, 0.0
+        self.tracer, self._samples_per_ray, self._cropped = tracer, 0.0, False
         alone = (lambda: graphs.each([tracer], Tracer.trace)) if recordable else tracer.trace
         self._run = graphs.repeater(alone, record=recordable)
 
     def trace(self, rays: Rays, pixels: Pixels, first: int, end: int) -> None:
         """In parts that would have fitted lately. A part in which some rays found no room is traced again."""
         batch = self.tracer.batch
+        if self._cropped and rays.span is None:
+            batch.rays.span[:, 0], batch.rays.span[:, 1] = 0, ENDLESS
+        self._cropped = rays.span is not None
         while first < end:
             parts = math.ceil((end - first) * self._samples_per_ray * _MARGIN / batch.room)
             count = math.ceil((end - first) / max(parts, 1))

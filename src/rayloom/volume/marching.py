@@ -17,11 +17,10 @@ from rayloom.compute.language import (
     largest,
     maximum,
     minimum,
-    select,
-    smallest,
     to_float,
     to_int,
 )
+from rayloom.geometry.boxes import between, reciprocal
 from rayloom.scene.protocols import Samples
 from rayloom.volume.occupancy import Grid
 
@@ -30,7 +29,7 @@ MAX_STEPS_ACROSS = 4096  # of the inner box
 
 
 class Path(NamedTuple):
-    """The part of a ray within the grid's bounds: origin + t * direction, for t from 0 to `length`."""
+    """The part of a ray within some bounds: origin + t * direction, for t from 0 to `length`."""
 
     origin: Vector
     direction: Vector
@@ -46,13 +45,11 @@ class Window(NamedTuple):
 
 
 @function
-def clip(grid: Grid, origin: Vector, direction: Vector) -> Path:
-    inverse = 1.0 / select(absolute(direction) > 1e-12, direction, 1e-12)
-    low, high = grid.bounds[0], grid.bounds[1]
-    to_low, to_high = (low - origin) * inverse, (high - origin) * inverse
-    start = maximum(largest(minimum(to_low, to_high)), 0.0)
+def clip(low: Vector, high: Vector, origin: Vector, direction: Vector, span: Vector) -> Path:
+    near, far = between(low, high, origin, reciprocal(direction))
+    start = maximum(near, span.x)
     # Counting from the entry keeps steps from vanishing in rounding when the camera is far away.
-    length = clamp(smallest(maximum(to_low, to_high)) - start, 0.0, 2.0 * largest(high - low))
+    length = clamp(minimum(far, span.y) - start, 0.0, 2.0 * largest(high - low))
     return Path(origin + start * direction, direction, start, length)
 
 

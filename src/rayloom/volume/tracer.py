@@ -13,6 +13,7 @@ from torch import Tensor
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, function, log, reserve, to_int, vector, zeros_like
+from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Field, Pixels, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
@@ -72,11 +73,12 @@ def place_run(batch: Batch, ray: int, t: float, quota: int) -> None:
     grid, step = batch.grid, batch.step[0]
     if batch.training and batch.scouts[ray]:
         grid, step = batch.unpruned, max(step, batch.scout_step)
-    path = clip(grid, batch.rays.origin[ray], batch.rays.direction[ray])
+    span = vector(0.0, ENDLESS) if batch.training else batch.rays.span[ray]
+    path = clip(grid.bounds[0], grid.bounds[1], batch.rays.origin[ray], batch.rays.direction[ray], span)
     window = next_window(grid, path, t, step)
     count = count_samples(grid, path, window, step, quota)
     leaves = count < quota
-    meets_sky = batch.sky and leaves
+    meets_sky = batch.sky and leaves and span.y == ENDLESS
     needed = count + (1 if meets_sky else 0)
     if needed == 0:
         return
@@ -177,12 +179,13 @@ class Tracer:
         training = unpruned is not None
         pieces = samples if training else 1
         before = Shading.zeros(pieces, channels, device)
+        whole = torch.tensor([0, ENDLESS], device=device)
         self.batch = Batch(
             grid=occupancy.grid,
             step=step,
             sky=sky,
             cutoff=cutoff,
-            rays=Rays(*(column.zero_() for column in Rays.empty(rays, device))),
+            rays=Rays._make([*(column.zero_() for column in Rays.empty(rays, device)[:-1]), whole.repeat(rays, 1)]),
             jitter=torch.full((rays,), 0.5, device=device),
             pixels=Pixels.empty(rays, channels, device),
             training=training,

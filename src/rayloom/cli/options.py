@@ -1,0 +1,21 @@
+"""What the commands have in common."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+PATH = click.Path(path_type=Path, readable=False)
+
+device_option = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: the best one]")
+downscale_option = click.option(
+    "--downscale", type=click.FloatRange(1, 1e4), default=1, metavar="K", help="Divide each side of the images by K."
+)
+force_option = click.option("--force", is_flag=True, help="Replace an existing output.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+seconds_option = click.option("--seconds", type=float, metavar="S", help="Optimise for S seconds.  [default: as suits]")
+
+
+def report(result: dict[str, Any], as_json: bool, text: str) -> None:
+    click.echo(json.dumps(result) if as_json else text)
