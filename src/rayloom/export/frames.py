@@ -1,7 +1,7 @@
 """Rendered frames as a folder of files or as a video."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,15 +72,21 @@ class _DepthShading:
         return np.dstack([grey] * 3)
 
 
-def _painted(
-    frames: Iterable[Frame], channels: Sequence[str], output: Path
-) -> Iterator[tuple[Frame, dict[str, Picture]]]:
-    """Each frame with a viewable picture of each channel."""
-    painters: dict[str, Any] = {
+def painter(channel: str) -> Callable[[Any], Picture]:
+    """Makes a viewable picture of that channel of a `Frame`. One painter keeps one scale of depths."""
+    painters: dict[str, Callable[[Any], Picture]] = {
         "rgb": np.asarray,
         "depth": _DepthShading(),
         "normal": lambda normal: np.rint(127.5 * (np.nan_to_num(normal).clip(-1, 1) + 1)).astype(np.uint8),
     }
+    return painters[channel]
+
+
+def _painted(
+    frames: Iterable[Frame], channels: Sequence[str], output: Path
+) -> Iterator[tuple[Frame, dict[str, Picture]]]:
+    """Each frame with a viewable picture of each channel."""
+    painters = {channel: painter(channel) for channel in channels}
     frame = None
     for frame in frames:
         if lacking := [channel for channel in channels if getattr(frame, channel) is None]:
