@@ -18,7 +18,7 @@ from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene.scene import History, Scene
 from rayloom.training.bounds import Bounds
 from rayloom.training.checkpoint import Checkpoint, checkpoint_path, write_checkpoint
-from rayloom.training.loop import Loop, deferred_interrupt
+from rayloom.training.loop import Loop, Watch, deferred_interrupt
 from rayloom.training.memory import fitted
 from rayloom.training.photos import Photos
 from rayloom.training.placement import describe, find_space
@@ -51,6 +51,7 @@ def train(
     resume: bool = False,
     force: bool = False,
     progress: Progress = silent,
+    watch: Watch | None = None,
 ) -> Scene:
     """Trains on the capture's views that are not held out.
 
@@ -63,6 +64,8 @@ def train(
         output: where to save the model. A checkpoint is kept beside it until training ends.
         resume: go on from that checkpoint, with the budget, settings and views that it began with.
         force: replace an existing output.
+        watch: gets the scene every few steps, on this thread and outside the budget, and may render it. The last call
+            comes after saving, and is the only one in which `scene.history.finished` is true.
 
     Raises:
         RayloomError: for bad input; `DivergedError`, if training fails.
@@ -87,6 +90,8 @@ def train(
         if len(unseen(finished, capture.views)) == len(capture.views):
             raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
         log.warning("%s is already finished", model)
+        if watch:
+            watch(finished)
         return finished
 
     with threads.exclusive():
@@ -102,7 +107,10 @@ def train(
         else:
             loop, job = _begin(method, changes, capture, photos, budget, seed)
         progress(Status("preparing", 1))
-        return _run(loop, job, views, model, progress)
+        scene = _run(loop, job, views, model, progress, watch)
+    if watch:
+        watch(scene)
+    return scene
 
 
 def _capture_to_train_on(
@@ -166,14 +174,16 @@ def _resume(saved: Checkpoint, photos: Photos) -> tuple[Loop, Job]:
     return loop, job
 
 
-def _run(loop: Loop, job: Job, views: Sequence[View], model: Path | None, progress: Progress) -> Scene:
+def _run(
+    loop: Loop, job: Job, views: Sequence[View], model: Path | None, progress: Progress, watch: Watch | None
+) -> Scene:
     def checkpoint() -> None:
         if model:
             write_checkpoint(checkpoint_path(model), loop, job, views)
 
     with deferred_interrupt() as stop:
         try:
-            loop.run(stop, checkpoint, progress)
+            loop.run(stop, checkpoint, progress, watch)
             loop.scene.contents()  # raises if a value is not finite
         except DivergedError:
             if model and loop.scene.history.seconds < 60:  # too young to be worth blocking the next attempt

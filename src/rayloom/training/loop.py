@@ -25,6 +25,8 @@ _CHECKPOINT_SHARE = 0.02  # of the time, at most, on a slow disk
 _SETTLING_STEPS = 256
 _RELAPSE, _NO_GAIN, _SMALL_ERROR, _LARGE_ERROR = 10.0, 0.8, 1e-3, 0.05
 
+Watch = Callable[[Scene], None]
+
 
 @dataclass
 class Health:
@@ -104,8 +106,10 @@ class Loop:
         self.optimiser.step()
         self.trainer.after_update()
 
-    def run(self, stop: threading.Event, checkpoint: Callable[[], None], progress: Progress) -> None:
-        """Returns when the budget is spent, or soon after `stop` is set."""
+    def run(
+        self, stop: threading.Event, checkpoint: Callable[[], None], progress: Progress, watch: Watch | None = None
+    ) -> None:
+        """Returns when the budget is spent, or soon after `stop` is set. `watch` runs between bursts, off the clock."""
         history, checkpoint_due = self.scene.history, 0.0
         while (spent := self.budget.spent(history)) < 1 and not stop.is_set():
             if spent >= self._marks[self.stage + 1]:
@@ -115,6 +119,8 @@ class Loop:
                 ended = time.perf_counter()
                 checkpoint_due = ended + max(_CHECKPOINT_SECONDS, (ended - began) / _CHECKPOINT_SHARE)
             self._burst(spent)
+            if watch:
+                watch(self.scene)
             spent = self.budget.spent(history)
             detail = f"{self.health.psnr:.1f} dB  {history.steps} steps"
             progress(
