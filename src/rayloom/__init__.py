@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rayloom.geometry.cameras import Camera
     from rayloom.progress import Status, progress_bars
     from rayloom.scene.scene import Picture, Scene
+    from rayloom.viewer.viewer import Viewer, view
 
 __all__ = [
     "Box",
@@ -34,6 +35,7 @@ __all__ = [
     "Scores",
     "Status",
     "View",
+    "Viewer",
     "demo",
     "evaluate",
     "fly_through",
@@ -48,6 +50,7 @@ __all__ = [
     "recover_poses",
     "render",
     "train",
+    "view",
 ]
 
 _HOMES = {  # imported on first use, because PyTorch alone takes a second
@@ -66,6 +69,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "geometry.cameras": ("Camera",),
     "progress": ("Status", "progress_bars"),
     "scene.scene": ("Picture", "Scene"),
+    "viewer.viewer": ("Viewer", "view"),
 }
 
 

@@ -1,0 +1,1 @@
+"""The live viewer: frames are rendered here, and viser shows them in a browser."""

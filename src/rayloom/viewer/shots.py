@@ -1,0 +1,55 @@
+"""What a page asks to see, and rendering it a strip at a time."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rayloom.compute import threads
+from rayloom.export.frames import Picture, painter
+from rayloom.geometry.boxes import Box
+from rayloom.scene.metrics import to_bytes
+from rayloom.scene.scene import WHITE, Colour, Scene
+from rayloom.viewer.stage import Stage, Viewpoint
+
+
+class Look(NamedTuple):
+    channel: str = "rgb"
+    background: Colour = WHITE
+    crop: Box | None = None
+
+
+class Shot(NamedTuple):
+    viewpoint: Viewpoint
+    width: int
+    height: int
+    look: Look = Look()
+
+    @property
+    def rays(self) -> int:
+        return self.width * self.height
+
+    def within(self, rays: float) -> "Shot":
+        """The same view with about this many rays, unless it has fewer."""
+        scale = min((rays / self.rays) ** 0.5, 1)
+        return self._replace(width=max(round(self.width * scale), 1), height=max(round(self.height * scale), 1))
+
+
+class Photographer:
+    """Takes a series of shots. The scale of depths is kept until the channel changes, so that it does not flicker."""
+
+    def __init__(self, scene: Scene, stage: Stage) -> None:
+        self._scene, self._stage = scene, stage
+        self._channel, self._paint = "rgb", painter("rgb")
+
+    def strips(self, shot: Shot, rays: float) -> Iterator[Picture]:
+        """The shot's rows from the top, about `rays` at a time."""
+        channel, background, crop = shot.look
+        if channel != self._channel:
+            self._channel, self._paint = channel, painter(channel)
+        camera, rows = self._stage.camera(shot.viewpoint, shot.width, shot.height), max(round(rays / shot.width), 1)
+        for top in range(0, shot.height, rows):
+            strip = dataclasses.replace(camera, height=min(rows, shot.height - top), cy=camera.cy - top)
+            with threads.exclusive():
+                picture = self._scene.render(strip, background=background, normals=channel == "normal", crop=crop)
+                values = (to_bytes(picture.rgb) if channel == "rgb" else getattr(picture, channel)).cpu().numpy()
+            yield self._paint(values)
