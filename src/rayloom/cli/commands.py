@@ -1,5 +1,6 @@
 """The commands. They reach the library through `rayloom`'s lazy names, so that --help imports nothing heavy."""
 
+import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 
 import rayloom
 from rayloom.cli.options import PATH, device_option, downscale_option, force_option, json_option, report, seconds_option
+from rayloom.cli.view import port_option, view
 from rayloom.progress import log, progress_bars
 
 
@@ -16,6 +18,9 @@ from rayloom.progress import log, progress_bars
 @click.version_option(package_name="rayloom")
 def commands() -> None:
     """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
+
+
+commands.add_command(view)
 
 
 @commands.command()
@@ -43,15 +48,30 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @click.option("--set", "changes", multiple=True, metavar="NAME=VALUE", help="Change a setting of the method.")
 @click.option("--seed", type=int, default=0, metavar="N")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint beside MODEL.")
+@click.option("--view", "watched", is_flag=True, help="Watch it train in a browser.")
+@port_option
 @device_option
 @force_option
 @json_option
-def train(capture: Path, output: Path, changes: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def train(
+    capture: Path,
+    output: Path,
+    changes: tuple[str, ...],
+    watched: bool,
+    port: int | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Train a scene on a video, a folder of photographs, or a capture that has poses."""
     began = time.perf_counter()
     if broken := [change for change in changes if "=" not in change]:
         raise click.BadParameter(f"{broken[0]!r} is not NAME=VALUE.", param_hint="'--set'")
+    if port is not None and not watched:
+        raise click.UsageError("--port needs --view.")
     settings = {name: value for name, _, value in (change.partition("=") for change in changes)}
+    if watched:
+        viewer = rayloom.Viewer(port=port, title=output.stem, videos=output.parent)
+        options["watch"] = click.get_current_context().with_resource(viewer).watch
     try:
         with progress_bars() as progress:
             history = rayloom.train(capture, output=output, settings=settings, progress=progress, **options).history
@@ -61,6 +81,10 @@ def train(capture: Path, output: Path, changes: tuple[str, ...], as_json: bool, 
     result = {"steps": history.steps, "seconds": history.seconds, "total_seconds": time.perf_counter() - began}
     text = "{steps} steps in {seconds:.1f} s; this run took {total_seconds:.1f} s with loading and compiling"
     report(result, as_json, f"{output}: {text.format(**result)}")
+    if watched and viewer.pages:
+        log.info("the viewer stays until its pages are closed, or Ctrl-C")
+        with contextlib.suppress(KeyboardInterrupt):
+            viewer.wait(while_watched=True)
 
 
 @commands.command("eval")
