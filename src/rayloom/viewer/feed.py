@@ -12,15 +12,20 @@ from rayloom.export.frames import Picture
 from rayloom.viewer.shots import Photographer, Shot
 
 REST_SECONDS = 0.15  # without a change, before refining begins
-STRIP_SECONDS = 0.04  # the longest that a new move should wait
 
-# Drafts aim at the smooth rate. If that would make them coarser than _FAIR_RAYS, they slow down, as far as the other.
-_SMOOTH_RATE, _SLOWEST_RATE = 30, 19
-_FEWEST_RAYS, _FAIR_RAYS, _MOST_RAYS = 48**2, 280**2, 3840 * 2160
+# Frames a second, and the most rays for which a draft slows down to that rate. Below the last size, a picture is
+# hard to make out, and too small to keep all of the CPU's threads busy.
+_MOST_RAYS = 3840 * 2160
+_TRADE_OFFS = (30, _MOST_RAYS), (19, 280**2), (8, 110**2)
+_FEWEST_RAYS = 32**2
 _FIRST_GUESS = 5e-6  # seconds a ray
 _TOLERATED_CHANGE = 1.15  # a size that changed with every frame would shimmer
 _GROWTH = 6  # in rays, from one stage of refinement to the next
 _TRAINING_FRAME_SECONDS = 0.4
+
+
+def _affordable(rays_a_second: float) -> float:
+    return max(_FEWEST_RAYS, *(min(rays_a_second / rate, rays) for rate, rays in _TRADE_OFFS))
 
 
 class Feed:
@@ -39,8 +44,13 @@ class Feed:
         self._steps_shown = 0
 
     @property
-    def rays_a_second(self) -> float:
+    def _rays_a_second(self) -> float:
         return 1 / statistics.median(self._costs)
+
+    @property
+    def strip_rays(self) -> float:
+        """As many as a draft has, so that a new move waits for one frame at most."""
+        return _affordable(self._rays_a_second)
 
     @property
     def seconds_to_rest(self) -> float:
@@ -49,11 +59,10 @@ class Feed:
     def draft(self, shot: Shot, *, share: float = 1) -> None:
         """Sends a frame at once. `share` is how much of the renderer's time this page can expect."""
         self.shot, self._refining = shot, None
-        speed, began = share * self.rays_a_second, time.perf_counter()
-        rays = max(speed / _SMOOTH_RATE, min(speed / _SLOWEST_RATE, _FAIR_RAYS), _FEWEST_RAYS)
+        rays, began = _affordable(share * self._rays_a_second), time.perf_counter()
         if not 1 / _TOLERATED_CHANGE < rays / self._draft_rays < _TOLERATED_CHANGE:
             self._draft_rays = rays
-        small = shot.within(min(self._draft_rays, _MOST_RAYS))
+        small = shot.within(self._draft_rays)
         (picture,) = self._photographer.strips(small, small.rays)
         self._send(picture, True)
         self._drafted, self._shown_rays, self._steps_shown = time.perf_counter(), small.rays, -1
@@ -78,7 +87,7 @@ class Feed:
     def _better(self, shot: Shot, steps: int, training: bool) -> Shot | None:
         """A scene in training is soon out of date, so it gets frequent frames instead of large ones."""
         if training:
-            rays = max(self.rays_a_second * _TRAINING_FRAME_SECONDS, _FEWEST_RAYS)
+            rays = max(self._rays_a_second * _TRAINING_FRAME_SECONDS, _FEWEST_RAYS)
             return shot.within(min(rays, _MOST_RAYS)) if steps != self._steps_shown else None
         full = shot.within(_MOST_RAYS)
         if self._shown_rays >= full.rays and steps == self._steps_shown:
@@ -87,7 +96,7 @@ class Feed:
 
     def _in_strips(self, shot: Shot) -> Iterator[None]:
         strips, seconds, began = [], 0.0, time.perf_counter()
-        for strip in self._photographer.strips(shot, max(self.rays_a_second * STRIP_SECONDS, _FEWEST_RAYS)):
+        for strip in self._photographer.strips(shot, self.strip_rays):
             strips.append(strip)
             seconds += time.perf_counter() - began
             yield

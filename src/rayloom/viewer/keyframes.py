@@ -6,7 +6,6 @@ import numpy as np
 import viser
 
 from rayloom.geometry.gaze import typical_pinhole
-from rayloom.viewer.feed import STRIP_SECONDS
 from rayloom.viewer.markers import pyramids
 from rayloom.viewer.page import Page
 from rayloom.viewer.route import Route
@@ -98,7 +97,7 @@ class KeyFrames:
             page.play(Route(self._keys), self._duration)
 
     def _order(self, page: Page) -> None:
-        size, strip_rays = self._sizes[self._size.value], page.feed.rays_a_second * STRIP_SECONDS
+        size, strip_rays = self._sizes[self._size.value], page.feed.strip_rays
         self.report(0)
         self.order = Take(Route(self._keys), self._duration, size, page.look, strip_rays), page
         self._changed()
