@@ -21,7 +21,7 @@ _FEWEST_RAYS = 32**2
 _FIRST_GUESS = 5e-6  # seconds a ray
 _TOLERATED_CHANGE = 1.15  # a size that changed with every frame would shimmer
 _GROWTH = 6  # in rays, from one stage of refinement to the next
-_TRAINING_FRAME_SECONDS = 0.4
+_TRAINING_FRAME_SECONDS = 0.2
 
 
 def _affordable(rays_a_second: float) -> float:
@@ -55,6 +55,10 @@ class Feed:
     @property
     def seconds_to_rest(self) -> float:
         return max(self._drafted + REST_SECONDS - time.perf_counter(), 0)
+
+    @property
+    def is_amid_a_frame(self) -> bool:
+        return self._refining is not None
 
     def draft(self, shot: Shot, *, share: float = 1) -> None:
         """Sends a frame at once. `share` is how much of the renderer's time this page can expect."""

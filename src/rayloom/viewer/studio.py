@@ -48,6 +48,10 @@ class Studio:
         """Until the last of the moving pages will count as resting."""
         return max((page.feed.seconds_to_rest for page in self._pages.values()), default=0)
 
+    @property
+    def is_amid_a_frame(self) -> bool:
+        return any(page.feed.is_amid_a_frame for page in self._pages.values())
+
     def draft(self) -> bool:
         """Sends a quick frame to each page whose view has changed, and says whether there was one."""
         self._follow_clients()

@@ -121,7 +121,8 @@ class Viewer:
         return self._studio
 
     def _render_between_bursts(self, studio: Studio) -> None:
-        """Moving cameras come before training. Resting ones get a share of the time."""
+        """Moving cameras come before training. Resting ones get a share of the time, in whole frames: strips from
+        different steps would show as bands."""
         began = time.perf_counter()
         self._credit = min(self._credit + _RESTING_SHARE * (began - self._returned), _LONGEST_HOLD)
         while (now := time.perf_counter()) < began + _LONGEST_HOLD and not self._closed.is_set():
@@ -130,7 +131,7 @@ class Viewer:
                 continue
             if pause := studio.seconds_to_rest:
                 self._changed.wait(pause)
-            elif self._credit > 0 and studio.refine():
+            elif (self._credit > 0 or studio.is_amid_a_frame) and studio.refine():
                 self._credit -= time.perf_counter() - now
             else:
                 return
