@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from rayloom.errors import RayloomError
-from rayloom.export.frames import CHANNELS, Frame, write_frames
+from rayloom.exports.frames import CHANNELS, Frame, write_frames
 
 COLOUR = (200, 40, 90)
 

@@ -12,7 +12,7 @@ from rayloom.api.models import FilePath
 from rayloom.captures.camera_paths import CameraPath, read_path
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
-from rayloom.export.frames import Frame, write_frames
+from rayloom.exports.frames import Frame, write_frames
 from rayloom.files import check_free
 from rayloom.geometry import paths
 from rayloom.geometry.cameras import Camera

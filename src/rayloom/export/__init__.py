@@ -1,1 +1,0 @@
-"""What leaves Rayloom for other programs: pictures and videos."""

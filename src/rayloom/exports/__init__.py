@@ -1,0 +1,1 @@
+"""What leaves Rayloom for other programs: pictures, videos, meshes and points."""
