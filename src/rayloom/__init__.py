@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from rayloom.api.captures import open_capture
     from rayloom.api.demo import demo
     from rayloom.api.evaluate import Scores, evaluate
+    from rayloom.api.export import Exported, export, extract_mesh
     from rayloom.api.info import info
     from rayloom.api.models import load
     from rayloom.api.poses import RecoveredPoses, recover_poses
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from rayloom.captures.capture import Capture, View
     from rayloom.captures.load import NoPosesError, load_cameras, load_capture
     from rayloom.errors import DivergedError, RayloomError
+    from rayloom.exports.mesh import Mesh
     from rayloom.geometry.boxes import Box
     from rayloom.geometry.cameras import Camera
     from rayloom.progress import Status, progress_bars
@@ -25,7 +27,9 @@ __all__ = [
     "Camera",
     "Capture",
     "DivergedError",
+    "Exported",
     "Interrupted",
+    "Mesh",
     "NoPosesError",
     "Picture",
     "RayloomError",
@@ -36,6 +40,8 @@ __all__ = [
     "View",
     "demo",
     "evaluate",
+    "export",
+    "extract_mesh",
     "fly_through",
     "info",
     "load",
@@ -54,6 +60,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "api.captures": ("open_capture",),
     "api.demo": ("demo",),
     "api.evaluate": ("Scores", "evaluate"),
+    "api.export": ("Exported", "export", "extract_mesh"),
     "api.info": ("info",),
     "api.models": ("load",),
     "api.poses": ("RecoveredPoses", "recover_poses"),
@@ -62,6 +69,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "captures.capture": ("Capture", "View"),
     "captures.load": ("NoPosesError", "load_cameras", "load_capture"),
     "errors": ("DivergedError", "RayloomError"),
+    "exports.mesh": ("Mesh",),
     "geometry.boxes": ("Box",),
     "geometry.cameras": ("Camera",),
     "progress": ("Status", "progress_bars"),

@@ -8,10 +8,13 @@ from typing import NoReturn
 import click
 
 from rayloom.cli.commands import commands
+from rayloom.cli.export import export
 from rayloom.errors import RayloomError
 from rayloom.progress import log
 
 MISTAKE, INTERRUPTED = 2, 130
+
+commands.add_command(export)
 
 
 def _say(message: str) -> None:

@@ -19,6 +19,7 @@ TRUNCATION = 3.0  # in cells
 
 _BAND = 3  # only points within so many cells of a hit are fused
 _HIDDEN_WEIGHT, _MOST_HIDDEN_WEIGHT = 0.03, 0.3  # of a view from which a point is hidden, and of all such views
+_SMALLEST_EXTENT = 1e-3  # float32 cannot tell the cells of a smaller one apart
 _POINTS_AT_ONCE = 2**21  # between reports of progress
 _UNKNOWN, _NEAR_A_HIT, _KNOWN = range(3)
 
@@ -81,7 +82,7 @@ def tightened(region: Region, hits: Iterable[Tensor], resolution: int) -> Region
         return None
     extremes = torch.cat(bounds).cpu().double().numpy()
     low, high = extremes.min(0), extremes.max(0)
-    margin = _BAND * max((high - low).max(), 1e-3 * region.side) / resolution
+    margin = _BAND * max((high - low).max(), _SMALLEST_EXTENT) / resolution
     return region._replace(low=np.maximum(low - margin, region.low), high=np.minimum(high + margin, region.high))
 
 

@@ -1,10 +1,12 @@
 """A coloured surface in the capture's coordinates."""
 
-from dataclasses import dataclass
+import io
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
@@ -23,6 +25,10 @@ class Texture(NamedTuple):
     uv: Floats
     faces: Indices
 
+    def png(self) -> bytes:
+        Image.fromarray(self.image).save(encoded := io.BytesIO(), "PNG", compress_level=3)
+        return encoded.getvalue()
+
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
@@ -40,3 +46,7 @@ class Mesh:
     normals: Floats
     colours: NDArray[np.uint8]
     texture: Texture | None = None
+
+    def points(self) -> "Mesh":
+        """Its vertices, as a point cloud."""
+        return replace(self, faces=self.faces[:0], texture=None)

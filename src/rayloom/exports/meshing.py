@@ -39,7 +39,7 @@ def build_mesh(
 
 
 def _seen_surface(scene: Scene, crop: Crop, resolution: int, progress: Progress) -> tuple[Triangles, Painter]:
-    nothing = RayloomError("the cameras see no surface in the box; check its place with rayloom info, or train longer")
+    nothing = RayloomError("the cameras see no surface in the box; choose another with --crop, or train for longer")
     whole = Region.of(crop)
     if not (cameras := viewpoints(scene.history.cameras, scene.space, whole, resolution)):
         raise nothing

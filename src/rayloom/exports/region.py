@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rayloom.errors import RayloomError
 from rayloom.geometry.boxes import Crop
 
 Array = NDArray[np.float64]
@@ -36,6 +37,8 @@ class Region(NamedTuple):
     @classmethod
     def of(cls, crop: Crop) -> Self:
         centre, *scaled = np.array(crop, np.float64)
+        if np.linalg.matrix_rank(scaled) < 3:
+            raise RayloomError("the box is flat or endless; give it ordinary sizes, and a rotation for its axes")
         edges = np.linalg.inv(scaled).T
         edges *= np.sign(np.linalg.det(edges))  # a mirrored frame would turn the faces inside out
         half = np.linalg.norm(edges, axis=1)

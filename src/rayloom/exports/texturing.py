@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
-import xatlas
+import xatlas  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import distance_transform_edt  # type: ignore[import-untyped]
 
 from rayloom.exports.mesh import Floats, Indices, Texture
 from rayloom.exports.painting import Painter
@@ -15,6 +15,7 @@ from rayloom.progress import Progress, Status
 
 _FACES_PER_PART = 2000  # xatlas's time grows faster than the size of a part
 _PADDING = 2  # texels around each chart, which filtering reads
+_PACKED_SIDE = 0.65  # of a square of the charts' area, as a share of the atlas's side
 _TEXELS_AT_ONCE = 2**19
 
 
@@ -47,9 +48,10 @@ def _unwrap(surface: Triangles, size: int) -> tuple[Floats, Indices]:
     for part in parts:
         vertices, faces = surface.keeping(part)
         atlas.add_mesh(vertices * scale, faces.astype(np.uint32))
-    packing.texels_per_unit, packing.padding, packing.blockAlign = 0.65, _PADDING, True
+    packing.texels_per_unit, packing.padding, packing.blockAlign = _PACKED_SIDE, _PADDING, True
     atlas.generate(pack_options=packing)
-    places, corners = [], np.empty_like(surface.faces)
+    places: list[Floats] = []
+    corners = np.empty_like(surface.faces)
     for index, part in enumerate(parts):
         _, faces, uv = atlas[index]
         corners[part] = faces + sum(map(len, places))

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-import fast_simplification
+import fast_simplification  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+from scipy import sparse  # type: ignore[import-untyped]
+from scipy.sparse.csgraph import connected_components  # type: ignore[import-untyped]
 
 from rayloom.exports.mesh import Floats, Indices
 
 _SMOOTHING = (0.5, -0.53) * 3  # Taubin 1995: each second step undoes the shrinking of the first
-_LEAST_AREA = 100  # of a piece, in square cells: a ball under six cells wide
+_LEAST_RADIUS = 3.0  # of a piece about its middle, in cells. By area, a stretch of wire would count as a speck
 _LEAST_VIEWS = 2.5  # that see a piece's vertex, on average
 _LEAST_SHARE_OF_VIEWS = 0.25  # of the whole surface's average, where that asks for less
 
@@ -23,7 +23,7 @@ class Triangles(NamedTuple):
     def area_vectors(self) -> Floats:
         """(faces, 3) each face's normal times its area."""
         first, second, third = (self.vertices[corner] for corner in self.faces.T)
-        return np.cross(second - first, third - first) / 2
+        return np.cross(second - first, third - first).astype(np.float32, copy=False) / 2
 
     def normals(self) -> Floats:
         """(vertices, 3) weighted by the faces' areas; +z where those cancel."""
@@ -61,11 +61,14 @@ def without_debris(surface: Triangles, witnesses: Floats, cell: float) -> Triang
     Args:
         witnesses: (vertices,) how many views see each.
     """
-    _, piece_of_vertex = connected_components(surface.neighbours(), directed=False)
-    piece, areas = piece_of_vertex[surface.faces[:, 0]], np.linalg.norm(surface.area_vectors(), axis=1)
-    large = np.bincount(piece, areas)[piece] >= _LEAST_AREA * cell**2
-    views = np.bincount(piece_of_vertex, witnesses) / np.bincount(piece_of_vertex)
-    return surface.keeping(large & (views[piece] >= min(_LEAST_VIEWS, _LEAST_SHARE_OF_VIEWS * witnesses.mean())))
+    _, piece = connected_components(surface.neighbours(), directed=False)
+
+    def mean(values: NDArray) -> NDArray[np.float64]:
+        return np.bincount(piece, values) / np.bincount(piece)
+
+    variance = sum(mean((along - mean(along)[piece]) ** 2) for along in surface.vertices.T)
+    seen = mean(witnesses) >= min(_LEAST_VIEWS, _LEAST_SHARE_OF_VIEWS * float(witnesses.mean()))
+    return surface.keeping((seen & (variance >= (_LEAST_RADIUS * cell) ** 2))[piece[surface.faces[:, 0]]])
 
 
 def simplified(surface: Triangles, faces: int, cell: float) -> Triangles:

@@ -13,11 +13,11 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rays import pixels_of
 from rayloom.geometry.space import Space
 
-MAX_VIEWS, MAX_RAYS = 400, 32_000_000
+_MOST_VIEWS, _MOST_RAYS = 400, 32_000_000
 
 _WHOLE_VIEWS = 64  # the budget is enough for this many views of the whole region
 _PIXELS_PER_CELL = 1.2  # along each side of a picture
-_LARGEST_VIEW = 4  # in whole views
+_LARGEST_VIEW = 2  # in whole views
 _SMALLEST_SIDE = 32
 _PROBES = 9  # along each side of the region
 
@@ -35,17 +35,17 @@ def viewpoints(cameras: Sequence[Camera], space: Space, region: Region, resoluti
     Cameras that each see all of it are few and large. Those that see a small part, as a drone's do, are many and small.
     """
     whole = (_PIXELS_PER_CELL * resolution) ** 2
-    budget, probes = min(_WHOLE_VIEWS * whole, MAX_RAYS), region.sample(_PROBES)
+    budget, probes = min(_WHOLE_VIEWS * whole, _MOST_RAYS), region.sample(_PROBES)
     pixel = region.side / resolution / _PIXELS_PER_CELL
     seeing = filter(None, (_window(camera, probes - space.normalise(camera.position), pixel) for camera in cameras))
     windows = [_Window(camera, float(np.clip(pixels, _SMALLEST_SIDE**2, whole))) for camera, pixels in seeing]
     chosen, spent = [], 0.0
-    for index in itertools.islice(_spread([window.camera for window in windows]), MAX_VIEWS):
+    for index in itertools.islice(in_spread_order([window.camera for window in windows]), _MOST_VIEWS):
         if spent >= budget:
             break
         chosen.append(windows[index])
         spent += windows[index].pixels
-    return [_with_pixels(camera, min(pixels * budget / spent, _LARGEST_VIEW * whole)) for camera, pixels in chosen]
+    return [with_pixels(camera, min(pixels * budget / spent, _LARGEST_VIEW * whole)) for camera, pixels in chosen]
 
 
 def _window(camera: Camera, offsets: Array, pixel: float) -> _Window | None:
@@ -66,7 +66,7 @@ def _window(camera: Camera, offsets: Array, pixel: float) -> _Window | None:
     return _Window(cut, width * height / (camera.fx * camera.fy) * (distance / pixel) ** 2)
 
 
-def _spread(cameras: Sequence[Camera]) -> Iterator[int]:
+def in_spread_order(cameras: Sequence[Camera]) -> Iterator[int]:
     """Each next camera is the one that differs most from those before it, in place and in direction."""
     if not cameras:
         return
@@ -80,6 +80,6 @@ def _spread(cameras: Sequence[Camera]) -> Iterator[int]:
         gaps[index] = -1
 
 
-def _with_pixels(camera: Camera, pixels: float) -> Camera:
+def with_pixels(camera: Camera, pixels: float) -> Camera:
     scale = math.sqrt(pixels / (camera.width * camera.height))
     return camera.resized(max(2, round(camera.width * scale)), max(2, round(camera.height * scale)))

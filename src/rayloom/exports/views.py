@@ -24,6 +24,7 @@ from rayloom.compute.language import (
     vector,
 )
 from rayloom.exports.region import Region
+from rayloom.exports.skins import at_skins
 from rayloom.geometry.boxes import Crop, span_within
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rays import CameraTable, Rays, camera_rays, project
@@ -112,7 +113,8 @@ def render_views(scene: Scene, cameras: Sequence[Camera], crop: Crop, progress: 
         count = camera.width * camera.height
         rays = camera_rays(camera, device, scene.space)._replace(span=torch.empty(count, 2, device=device))
         end_rays_behind(count, crop, rays)
-        keep_pixels(count, scene.trace(rays), firsts[index], views)
+        pixels = scene.trace(rays)
+        keep_pixels(count, pixels._replace(distance=at_skins(scene, rays, pixels.distance)), firsts[index], views)
         progress(Status("looking", (index + 1) / len(cameras), f"{index + 1} views"))
     return views
 

@@ -1,0 +1,157 @@
+"""Exporting a scene to other programs' formats."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rayloom.api.models import FilePath
+from rayloom.compute import threads
+from rayloom.errors import RayloomError
+from rayloom.exports.default_box import default_box
+from rayloom.exports.glb import write_glb
+from rayloom.exports.mesh import Mesh
+from rayloom.exports.obj import companions, write_obj
+from rayloom.exports.ply import write_ply
+from rayloom.files import check_free
+from rayloom.geometry.boxes import Box
+from rayloom.progress import Progress, silent
+from rayloom.scene.scene import Scene
+from rayloom.volume.volume_scene import VolumeScene
+
+_RESOLUTION, _TEXTURED_FACES, _TEXTURE_SIZE = 320, 50_000, 2048
+_LIMITS = {"resolution": (32, 768), "faces": (100, 100_000_000), "texture_size": (256, 8192)}
+_MOST_TEXTURED_FACES, _LEAST_TEXELS_PER_FACE = 500_000, 16
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The files that were written, the named one first. The counts are of a mesh or a point cloud."""
+
+    files: tuple[Path, ...]
+    vertices: int | None = None
+    faces: int | None = None
+
+
+def extract_mesh(
+    scene: Scene,
+    *,
+    crop: Box | None = None,
+    resolution: int | None = None,
+    faces: int | None = None,
+    texture: bool = False,
+    texture_size: int | None = None,
+    progress: Progress = silent,
+) -> Mesh:
+    """The surface that the scene's training cameras see, in the capture's coordinates.
+
+    Args:
+        crop: the part to mesh. By default it is all of a bounded scene, and a note says which part of another.
+        resolution: cells along the surface's longest side, from 32 to 768; 320 by default.
+        faces: simplify to at most so many. With a texture it is 50,000 by default; at most 500,000, and
+            one for every 16 texels.
+        texture: also paint a texture, of `texture_size` texels a side: from 256 to 8192, and 2048 by default.
+    """
+    if not isinstance(scene, VolumeScene):
+        raise RayloomError(f"a scene of the method {scene.history.method} has no volume to mesh; train one with ngp")
+    _check_limits(resolution=resolution, faces=faces, texture_size=texture_size)
+    if texture:
+        texture_size = texture_size or _TEXTURE_SIZE
+        most = min(_MOST_TEXTURED_FACES, texture_size**2 // _LEAST_TEXELS_PER_FACE)
+        if (faces := faces or min(_TEXTURED_FACES, most)) > most:
+            raise RayloomError(f"{faces:,} faces are too many for a texture of {texture_size}; choose at most {most:,}")
+    elif texture_size is not None:
+        raise RayloomError("--texture-size does not apply without a texture; add --texture, or leave it out")
+
+    from rayloom.exports.meshing import build_mesh  # its libraries are of no use to the other formats
+
+    with threads.exclusive():
+        box, resolution = (crop or default_box(scene)).in_space(scene.space), resolution or _RESOLUTION
+        return build_mesh(scene, box, resolution=resolution, faces=faces, texture_size=texture_size, progress=progress)
+
+
+def _check_limits(**values: int | None) -> None:
+    for name, value in values.items():
+        least, most = _LIMITS[name]
+        if value is not None and not (isinstance(value, numbers.Integral) and least <= value <= most):
+            raise RayloomError(f"{_flag(name)} cannot be {value!r}; choose a whole number from {least:,} to {most:,}")
+
+
+def _export_mesh(
+    write: Callable[[Mesh, Path], list[Path]], scene: Scene, path: Path, *, points: bool = False, **options: Any
+) -> Exported:
+    if points and (unused := options.keys() & {"faces", *_TEXTURE_OPTIONS}):
+        raise RayloomError(f"{_flag(min(unused))} does not apply to points; leave out either it or --points")
+    mesh = extract_mesh(scene, **options)
+    mesh = mesh.points() if points else mesh
+    return Exported(tuple(write(mesh, path)), len(mesh.vertices), len(mesh.faces))
+
+
+class Format(NamedTuple):
+    """How files of one suffix are made.
+
+    Attributes:
+        export: takes the scene and the path, and by name `progress` and those of `options` that the user gave.
+        texture_files: what a texture adds beside a path.
+    """
+
+    export: Callable[..., Exported]
+    options: tuple[str, ...]
+    texture_files: Callable[[Path], list[Path]] = lambda path: []
+
+
+_MESH_OPTIONS, _TEXTURE_OPTIONS = ("points", "crop", "resolution", "faces"), ("texture", "texture_size")
+
+FORMATS = {
+    ".glb": Format(partial(_export_mesh, write_glb), _MESH_OPTIONS + _TEXTURE_OPTIONS),
+    ".obj": Format(partial(_export_mesh, write_obj), _MESH_OPTIONS + _TEXTURE_OPTIONS, companions),
+    ".ply": Format(partial(_export_mesh, write_ply), _MESH_OPTIONS),
+}
+
+
+def export(
+    scene: Scene,
+    path: FilePath,
+    points: bool = False,
+    *,
+    crop: Box | None = None,
+    resolution: int | None = None,
+    faces: int | None = None,
+    texture: bool = False,
+    texture_size: int | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Exported:
+    """Writes the scene in the format of the path's suffix: a mesh, as .glb, .obj or .ply.
+
+    `extract_mesh` describes the options. One that does not apply to the format is an error.
+
+    Args:
+        points: write a point cloud instead, with colours and normals.
+        force: replace existing files.
+    """
+    path = Path(path)
+    options = _given(
+        points=points, crop=crop, resolution=resolution, faces=faces, texture=texture, texture_size=texture_size
+    )
+    if (chosen := FORMATS.get(path.suffix.lower())) is None:
+        raise RayloomError(f"{path}: has no suffix that can be exported; choose from {', '.join(FORMATS)}")
+    for name in options:
+        if name not in chosen.options:
+            others = " or ".join(suffix for suffix, each in FORMATS.items() if name in each.options)
+            raise RayloomError(f"{path}: {_flag(name)} does not apply to this format; leave it out, or write {others}")
+    for file in (path, *(chosen.texture_files(path) if texture else ())):
+        check_free(file, force=force)
+        if file.is_dir():
+            raise RayloomError(f"{file}: is a folder; choose another name")
+    return chosen.export(scene, path, progress=progress, **options)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
