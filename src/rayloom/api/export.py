@@ -50,7 +50,7 @@ def extract_mesh(
     Args:
         crop: the part to mesh. By default it is all of a bounded scene, and a note says which part of another.
         resolution: cells along the surface's longest side, from 32 to 768; 320 by default.
-        faces: simplify to at most so many. With a texture it is 50,000 by default; at most 500,000, and
+        faces: simplify to so many. With a texture it is 50,000 by default; at most 500,000, and
             one for every 16 texels.
         texture: also paint a texture, of `texture_size` texels a side: from 256 to 8192, and 2048 by default.
     """

@@ -9,6 +9,7 @@ from scipy import sparse  # type: ignore[import-untyped]
 from scipy.sparse.csgraph import connected_components  # type: ignore[import-untyped]
 
 from rayloom.exports.mesh import Floats, Indices
+from rayloom.progress import log
 
 _SMOOTHING = (0.5, -0.53) * 3  # Taubin 1995: each second step undoes the shrinking of the first
 _LEAST_RADIUS = 3.0  # of a piece about its middle, in cells. By area, a stretch of wire would count as a speck
@@ -23,7 +24,7 @@ class Triangles(NamedTuple):
     def area_vectors(self) -> Floats:
         """(faces, 3) each face's normal times its area."""
         first, second, third = (self.vertices[corner] for corner in self.faces.T)
-        return np.cross(second - first, third - first).astype(np.float32, copy=False) / 2
+        return np.asarray(np.cross(second - first, third - first) / 2, np.float32)
 
     def normals(self) -> Floats:
         """(vertices, 3) weighted by the faces' areas; +z where those cancel."""
@@ -72,11 +73,13 @@ def without_debris(surface: Triangles, witnesses: Floats, cell: float) -> Triang
 
 
 def simplified(surface: Triangles, faces: int, cell: float) -> Triangles:
-    """At most so many faces, by collapsing the edges of least quadric error (Garland and Heckbert 1997)."""
+    """Collapses the edges of least quadric error (Garland and Heckbert 1997) until so many faces are left."""
     if len(surface.faces) <= faces:
         return surface
     # The library's thresholds are absolute, so it is given the same units whatever the scene.
     unit = 100 * cell
     vertices, corners = fast_simplification.simplify(surface.vertices / unit, surface.faces, target_count=faces)
+    if len(corners) > faces:
+        log.warning("%d faces are left, not %d: with fewer, the surface would fold over", len(corners), faces)
     coarse = Triangles((vertices * unit).astype(np.float32), corners.astype(np.int32))
     return coarse.keeping(np.arange(len(corners)))
