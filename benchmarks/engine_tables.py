@@ -25,7 +25,7 @@ def quality(bench: Bench) -> Iterator[Row]:
                 "PSNR": f"{scores['psnr']:.2f}",
                 "SSIM": f"{scores['ssim']:.3f}",
                 "Depth error": _depth_error(bench, capture),
-                "Frame": f"{_frame_milliseconds(bench, capture):.{2 if bench.gpu else 0}f} ms",
+                "Frame": f"{frame_milliseconds(bench, bench.model, capture):.{2 if bench.gpu else 0}f} ms",
                 "Beyond the budget": f"{trained['wall'] - seconds:.1f} s",
                 "Peak memory": f"{max(trained['gigabytes'], scores['gigabytes']):.2f} GB",
             }
@@ -39,9 +39,9 @@ def _depth_error(bench: Bench, capture: Path) -> str:
     return f"{np.nanmedian(np.abs(np.concatenate(ratios, None) - 1)):.2%}" if views else ""
 
 
-def _frame_milliseconds(bench: Bench, capture: Path) -> float:
+def frame_milliseconds(bench: Bench, model: Path, capture: Path) -> float:
     cameras = [view.camera for view in rayloom.load_capture(capture).holding_out(8).held_out]
-    scene = rayloom.load(bench.model, device=bench.device)
+    scene = rayloom.load(model, device=bench.device)
     return rayloom.render(scene, cameras, bench.scratch / "frames", force=True).ms_per_frame
 
 

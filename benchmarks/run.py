@@ -7,8 +7,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import baking_tables
 import capture_tables
 import engine_tables
+import mesh_table
+import viewer_table
 from bench import Bench
 
 from rayloom.compute import devices
@@ -21,6 +24,10 @@ TABLES = {
     "faults": capture_tables.faults,
     "poses": capture_tables.poses,
     "scale": capture_tables.scale,
+    "baking": baking_tables.baking,
+    "pages": baking_tables.pages,
+    "meshes": mesh_table.meshes,
+    "viewer": viewer_table.viewer,
 }
 
 
@@ -28,8 +35,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Prints Rayloom's benchmark tables.")
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--capture", type=Path, action="append", help="generated scenes by default")
-    parser.add_argument("--seconds", type=float, action="append", help="budgets for the quality and poses tables")
+    parser.add_argument(
+        "--seconds", type=float, action="append", help="budgets for the quality, poses and baking tables"
+    )
     parser.add_argument("--downscale", type=float, default=1, help="for the faults table")
+    parser.add_argument("--form", action="append", help="for the baking table; all by default")
     parser.add_argument("--device")
     options = parser.parse_args()
     if unknown := set(options.tables) - TABLES.keys():

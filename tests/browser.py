@@ -4,15 +4,8 @@ import os
 import shutil
 
 import pytest
+from page_client import CHROMIUM_FLAGS
 
-_FLAGS = [
-    "--use-angle=swiftshader",
-    "--enable-unsafe-swiftshader",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 _running = []  # each module's import is a fixture of its own, and Playwright can be started only once
 
 
@@ -25,7 +18,10 @@ def browser():
         (pytest.fail if os.environ.get("RAYLOOM_BROWSER_REQUIRED") else pytest.skip)("chromium is not on PATH")
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=_FLAGS) as launched:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS) as launched,
+    ):
         _running.append(launched)
         yield launched
         _running.clear()

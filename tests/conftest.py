@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -50,6 +51,22 @@ def landscape(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(still_life):
     return rayloom.train(still_life, steps=1000, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def outdoors(landscape):
+    return rayloom.train(landscape, steps=1000, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def baked(trained, still_life):
+    """A function from a form's name to the still life in that form."""
+    return functools.cache(lambda form: rayloom.bake(trained, form, capture=still_life, steps=60))
+
+
+@pytest.fixture(scope="session")
+def baked_outdoors(outdoors, landscape):
+    return functools.cache(lambda form: rayloom.bake(outdoors, form, capture=landscape, steps=60))
 
 
 @pytest.fixture(scope="session")

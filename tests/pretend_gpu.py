@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from rayloom.baked import tuning
 from rayloom.compute import cuda, devices, threads
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp import choice, tensor_cores, vector_units
@@ -99,5 +100,6 @@ def pretend_gpu():
         patch.setattr(torch.cuda, "synchronize", lambda device: None)
         patch.setattr(torch, "Generator", _Generator)
         patch.setattr(marcher, "_GPU_ROOM", (2**14, 2**18))
+        patch.setattr(tuning, "_GPU_RAYS", 2**12)
         with _Marks():
             yield captured

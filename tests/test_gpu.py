@@ -7,6 +7,7 @@ import signal
 
 import numpy as np
 import pytest
+import test_meshes
 import torch
 from pretend_gpu import GPU, pretend_gpu
 
@@ -39,6 +40,21 @@ def use_building_blocks(device):
     return nn.composite(values[:, 0].exp(), values[:, 1:], samples)
 
 
+def rehearse_baking(scene, outdoors, still_life, folder):
+    for form, teacher, capture in (
+        ("snerg", outdoors, None),
+        ("snerg", scene, still_life),
+        ("plenoctree", scene, None),
+    ):
+        baked = rayloom.bake(teacher, form, capture=capture, steps=21, output=folder / "baked", force=True)
+        baked = rayloom.load(folder / "baked")
+        box = rayloom.Box(baked.space.centre, [baked.space.radius] * 3)
+        for each in (baked, teacher):
+            assert each.render(each.history.cameras[0], normals=True, crop=box).rgb.device == GPU
+        rayloom.export(baked, folder / ("a.html" if form == "snerg" else "a.npz"), force=True)
+    rayloom.bake(baked, "nerftree", steps=1).render(baked.history.cameras[0])
+
+
 @pytest.fixture(scope="module")
 def rehearsal(still_life, landscape, tmp_path_factory):
     """Trains, stops, resumes and renders on a pretended GPU."""
@@ -59,6 +75,8 @@ def rehearsal(still_life, landscape, tmp_path_factory):
         for each, background in ((scene, "transparent"), (outdoors, "white")):
             options = {"channels": ("rgb", "depth", "normal"), "background": background, "force": True}
             rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
+        rehearse_baking(scene, outdoors, still_life, output.parent)
+        test_meshes.rehearse(scene, output.parent)
     return output, scores, graphs_in_training
 
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,14 +17,13 @@ from PIL import Image
 import rayloom
 from rayloom.cli.main import run
 from rayloom.geometry.space import Space
+from rayloom.geometry.stage import Stage, Viewpoint
 from rayloom.viewer.feed import Feed
 from rayloom.viewer.markers import MOST_MARKERS, Markers
 from rayloom.viewer.route import Route
 from rayloom.viewer.shots import Look, Photographer, Shot
-from rayloom.viewer.stage import Stage, Viewpoint
 
 viser = pytest.importorskip("viser")
-sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
 Client = importlib.import_module("viewer_client").Client
 
 SIZE = (96, 64)

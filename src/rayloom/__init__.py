@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rayloom.api.bake import bake
     from rayloom.api.captures import open_capture
     from rayloom.api.demo import demo
     from rayloom.api.evaluate import Scores, evaluate
@@ -40,6 +41,7 @@ __all__ = [
     "Status",
     "View",
     "Viewer",
+    "bake",
     "demo",
     "evaluate",
     "export",
@@ -60,6 +62,7 @@ __all__ = [
 ]
 
 _HOMES = {  # imported on first use, because PyTorch alone takes a second
+    "api.bake": ("bake",),
     "api.captures": ("open_capture",),
     "api.demo": ("demo",),
     "api.evaluate": ("Scores", "evaluate"),

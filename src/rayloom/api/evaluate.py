@@ -1,7 +1,8 @@
 """Scoring a scene on photographs that it has not seen."""
 
+import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,15 +30,16 @@ class Scores:
     views: int
 
 
-def unseen(scene: Scene, views: Sequence[View]) -> list[View]:
-    """The views that were not taken from a pose that the scene was trained on."""
+def pose_finder(scene: Scene) -> Callable[[View], list[int]]:
+    """A function that gives the places, among the scene's training cameras, of those in a view's pose."""
     scale = np.array([1, 1, 1, scene.space.radius])
     trained = np.stack([camera.pose for camera in scene.history.cameras])
+    return lambda view: np.flatnonzero((np.abs(trained - view.camera.pose) / scale).max((1, 2)) <= _SAME_POSE).tolist()
 
-    def is_new(view: View) -> bool:
-        return bool((np.abs(trained - view.camera.pose) / scale).max((1, 2)).min() > _SAME_POSE)
 
-    return list(filter(is_new, views))
+def unseen(scene: Scene, views: Sequence[View]) -> list[View]:
+    """The views that were not taken from a pose that the scene was trained on."""
+    return list(itertools.filterfalse(pose_finder(scene), views))
 
 
 def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1, progress: Progress = silent) -> Scores:

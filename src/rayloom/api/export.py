@@ -7,17 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rayloom.api.bake import bake
 from rayloom.api.models import FilePath
+from rayloom.baked.snerg import Snerg
+from rayloom.baked.volume import BakedScene, HarmonicVolume
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
 from rayloom.exports.default_box import default_box
 from rayloom.exports.glb import write_glb
 from rayloom.exports.mesh import Mesh
 from rayloom.exports.obj import companions, write_obj
+from rayloom.exports.page import write_page
 from rayloom.exports.ply import write_ply
+from rayloom.exports.svox import write_svox
 from rayloom.files import check_free
 from rayloom.geometry.boxes import Box
-from rayloom.progress import Progress, silent
+from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import Scene
 from rayloom.volume.volume_scene import VolumeScene
 
@@ -89,6 +94,24 @@ def _export_mesh(
     return Exported(tuple(write(mesh, path)), len(mesh.vertices), len(mesh.faces))
 
 
+def _baked(scene: Scene, kind: type, form: str, progress: Progress) -> Any:
+    """The scene's volume, if it is of that kind; otherwise one that is baked now."""
+    if not (isinstance(scene, BakedScene) and isinstance(scene.field, kind)):
+        log.warning("baking as %s first; rayloom bake --as %s --capture CAPTURE would give a sharper scene", form, form)
+        scene = bake(scene, form, progress=progress)
+    return scene.field
+
+
+def _export_page(scene: Scene, path: Path, *, progress: Progress, title: str | None = None) -> Exported:
+    write_page(scene, _baked(scene, Snerg, "snerg", progress), path, path.stem if title is None else title)
+    return Exported((path,))
+
+
+def _export_octree(scene: Scene, path: Path, *, progress: Progress) -> Exported:
+    write_svox(_baked(scene, HarmonicVolume, "plenoctree", progress), scene.space, path)
+    return Exported((path,))
+
+
 class Format(NamedTuple):
     """How files of one suffix are made.
 
@@ -105,9 +128,11 @@ class Format(NamedTuple):
 _MESH_OPTIONS, _TEXTURE_OPTIONS = ("points", "crop", "resolution", "faces"), ("texture", "texture_size")
 
 FORMATS = {
+    ".html": Format(_export_page, ("title",)),
     ".glb": Format(partial(_export_mesh, write_glb), _MESH_OPTIONS + _TEXTURE_OPTIONS),
     ".obj": Format(partial(_export_mesh, write_obj), _MESH_OPTIONS + _TEXTURE_OPTIONS, companions),
     ".ply": Format(partial(_export_mesh, write_ply), _MESH_OPTIONS),
+    ".npz": Format(_export_octree, ()),
 }
 
 
@@ -121,20 +146,30 @@ def export(
     faces: int | None = None,
     texture: bool = False,
     texture_size: int | None = None,
+    title: str | None = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> Exported:
-    """Writes the scene in the format of the path's suffix: a mesh, as .glb, .obj or .ply.
+    """Writes the scene in the format of the path's suffix.
 
-    `extract_mesh` describes the options. One that does not apply to the format is an error.
+    That is a web page (.html), a mesh (.glb, .obj or .ply) or svox's PlenOctree (.npz). The first and the last bake
+    a scene that is not yet in their form. `extract_mesh` describes the meshes' options. One that does not apply to the
+    format is an error.
 
     Args:
         points: write a point cloud instead, with colours and normals.
+        title: of a web page; the file's name by default.
         force: replace existing files.
     """
     path = Path(path)
     options = _given(
-        points=points, crop=crop, resolution=resolution, faces=faces, texture=texture, texture_size=texture_size
+        points=points,
+        crop=crop,
+        resolution=resolution,
+        faces=faces,
+        texture=texture,
+        texture_size=texture_size,
+        title=title,
     )
     if (chosen := FORMATS.get(path.suffix.lower())) is None:
         raise RayloomError(f"{path}: has no suffix that can be exported; choose from {', '.join(FORMATS)}")

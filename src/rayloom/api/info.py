@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from rayloom.api.capture_info import describe_capture, describe_space
-from rayloom.api.models import METHODS, FilePath, find_method, load
+from rayloom.api.models import FORMS, METHODS, FilePath, find_form, find_method, load
 from rayloom.captures.load import may_be_capture
 from rayloom.compute import cache, devices
 
-_PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "pycolmap", "av", "lpips")
+_PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "pycolmap", "av", "viser", "lpips")
 
 
 def info(path: FilePath | None = None) -> dict[str, Any]:
@@ -31,6 +31,7 @@ def _installation() -> dict[str, Any]:
         "devices": {str(device): devices.describe(device) for device in usable},
         "versions": {"python": platform.python_version()} | found,
         "methods": {name: find_method(name).summary for name in METHODS},
+        "baked_forms": {name: find_form(name).summary for name in FORMS},
         "cache": str(cache.directory()),
         "notes": [f"the GPU is not used: {reason}"] if (reason := devices.unused_gpu()) else [],
     }

@@ -1,11 +1,13 @@
 """The table of methods, and opening what they made."""
 
 import importlib
+import pkgutil
 from os import PathLike
 from pathlib import Path
 
 import torch
 
+from rayloom.baked.volume import BakedVolume
 from rayloom.compute import devices
 from rayloom.errors import RayloomError
 from rayloom.progress import log
@@ -17,15 +19,28 @@ from rayloom.training.stages import Method
 METHODS = {  # each module has a METHOD, and is imported only when it is used
     "ngp": "rayloom.methods.ngp",
 }
+FORMS = {  # of baked scenes; the first is the default
+    "snerg": "rayloom.baked.snerg:Snerg",
+    "nerftree": "rayloom.baked.nerftree:NerfTree",
+    "plenoctree": "rayloom.baked.plenoctree:PlenOctree",
+}
 
 FilePath = str | PathLike[str]
 Device = str | torch.device | None
 
 
 def find_method(name: str) -> Method:
+    if name in FORMS:
+        raise RayloomError(f"{name} is a baked form; train first, and then use rayloom bake --as {name}")
     if name not in METHODS:
         raise RayloomError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
     return importlib.import_module(METHODS[name]).METHOD
+
+
+def find_form(name: str) -> type[BakedVolume]:
+    if name not in FORMS:
+        raise RayloomError(f"there is no baked form {name!r}; choose from {', '.join(FORMS)}")
+    return pkgutil.resolve_name(FORMS[name])
 
 
 def choose_device(name: Device) -> torch.device:
@@ -43,7 +58,7 @@ def open_scene(path: Path, contents: model_file.Contents, device: torch.device) 
     with model_file.understanding(path):
         space, history = stored_origin(contents)
         try:
-            method = find_method(history.method)
+            method = find_form(history.method) if history.method in FORMS else find_method(history.method)
             history.settings = settings.checked(method.settings, history.settings)
         except RayloomError as error:
             cause = str(error).partition(";")[0]

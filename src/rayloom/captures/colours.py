@@ -52,7 +52,7 @@ def developed(signal: NDArray[np.uint16], curve: str, gamut: str) -> NDArray[np.
 
     One tone curve serves every picture, so that they agree with each other.
     """
-    light = _light_table(curve).take(signal)
+    light = light_table(curve).take(signal)
     if curve == "HLG":  # its signal is the scene's light; a display adds a gamma of 1.2 to the luminance
         light *= (_HLG_PEAK_NITS / _WHITE_NITS * (light @ _BT2020_LUMINANCE) ** 0.2)[..., None]
     if gamut:
@@ -71,7 +71,7 @@ def _srgb_table() -> NDArray[np.uint8]:
 
 
 @functools.cache
-def _light_table(curve: str) -> NDArray[np.float32]:
+def light_table(curve: str) -> NDArray[np.float32]:
     """Linear light for each 16-bit level, by ITU-R BT.2100 or by sRGB's curve."""
     light = signal = np.linspace(0, 1, _LEVELS + 1)
     if curve == "HLG":

@@ -9,7 +9,18 @@ from typing import Any
 import click
 
 import rayloom
-from rayloom.cli.options import PATH, device_option, downscale_option, force_option, json_option, report, seconds_option
+from rayloom.cli.bake import bake
+from rayloom.cli.export import export
+from rayloom.cli.options import (
+    PATH,
+    device_option,
+    downscale_option,
+    force_option,
+    json_option,
+    report,
+    seconds_option,
+    settings_option,
+)
 from rayloom.cli.view import port_option, view
 from rayloom.progress import log, progress_bars
 
@@ -20,7 +31,8 @@ def commands() -> None:
     """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
 
 
-commands.add_command(view)
+for command in (bake, export, view):
+    commands.add_command(command)
 
 
 @commands.command()
@@ -30,10 +42,10 @@ commands.add_command(view)
 @force_option
 @json_option
 def demo(output: Path, as_json: bool, **options: Any) -> None:
-    """Generate a scene, train on it, and leave pictures and a video."""
+    """Generate a scene, train on it, and bake it, and leave pictures, a video and a web page."""
     with progress_bars() as progress:
         result = rayloom.demo(output, progress=progress, **options)
-    text = f"{result.psnr:.1f} dB on unseen views after {result.seconds:.0f} s. Open {output / 'orbit.mp4'}"
+    text = f"{result.psnr:.1f} dB on unseen views after {result.seconds:.0f} s. Open {output / 'scene.html'}"
     report(dataclasses.asdict(result), as_json, text)
 
 
@@ -45,7 +57,7 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @click.option("--steps", type=int, metavar="N", help="Optimise for N steps instead.")
 @downscale_option
 @click.option("--hold-out", type=int, metavar="K", help="Keep every K-th image for eval, if there is no split.")
-@click.option("--set", "changes", multiple=True, metavar="NAME=VALUE", help="Change a setting of the method.")
+@settings_option
 @click.option("--seed", type=int, default=0, metavar="N")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint beside MODEL.")
 @click.option("--view", "watched", is_flag=True, help="Watch it train in a browser.")
@@ -56,7 +68,6 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 def train(
     capture: Path,
     output: Path,
-    changes: tuple[str, ...],
     watched: bool,
     port: int | None,
     as_json: bool,
@@ -64,17 +75,14 @@ def train(
 ) -> None:
     """Train a scene on a video, a folder of photographs, or a capture that has poses."""
     began = time.perf_counter()
-    if broken := [change for change in changes if "=" not in change]:
-        raise click.BadParameter(f"{broken[0]!r} is not NAME=VALUE.", param_hint="'--set'")
     if port is not None and not watched:
         raise click.UsageError("--port needs --view.")
-    settings = {name: value for name, _, value in (change.partition("=") for change in changes)}
     if watched:
         viewer = rayloom.Viewer(port=port, title=output.stem, videos=output.parent)
         options["watch"] = click.get_current_context().with_resource(viewer).watch
     try:
         with progress_bars() as progress:
-            history = rayloom.train(capture, output=output, settings=settings, progress=progress, **options).history
+            history = rayloom.train(capture, output=output, progress=progress, **options).history
     except rayloom.Interrupted as stop:
         log.warning("stopped after %d steps and saved %s; go on with --resume", stop.scene.history.steps, output)
         raise

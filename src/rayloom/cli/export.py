@@ -19,20 +19,21 @@ def _box(corners: tuple[float, ...]) -> "rayloom.Box":
 
 @click.command()
 @click.argument("model", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, metavar="FILE.glb|.ply|.obj")
+@click.option("-o", "--output", type=PATH, required=True, metavar="FILE.html|.glb|.ply|.obj|.npz")
 @click.option("--points", is_flag=True, help="Write a point cloud instead of a mesh.")
 @click.option("--crop", type=float, nargs=6, metavar="X Y Z X Y Z", help="Only the box between these two corners.")
 @click.option("--resolution", type=int, metavar="N", help="Cells along the longest side, up to 768.  [default: 320]")
 @click.option("--faces", type=int, metavar="N", help="Simplify to N faces.  [default: all; 50000 with --texture]")
 @click.option("--texture", is_flag=True, help="Paint a texture instead of the vertices.")
 @click.option("--texture-size", type=int, metavar="N", help="Its side, up to 8192.  [default: 2048]")
+@click.option("--title", metavar="TEXT", help="Of a web page.  [default: the file's name]")
 @device_option
 @force_option
 @json_option
 def export(
     model: Path, output: Path, crop: tuple[float, ...] | None, device: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Export a model as a coloured mesh or point cloud, in the capture's coordinates."""
+    """Export a model as a web page, a coloured mesh, a point cloud or a PlenOctree."""
     box = _box(crop) if crop else None
     scene = rayloom.load(model, device=device)
     with progress_bars() as progress:

@@ -8,13 +8,10 @@ from typing import NoReturn
 import click
 
 from rayloom.cli.commands import commands
-from rayloom.cli.export import export
 from rayloom.errors import RayloomError
 from rayloom.progress import log
 
 MISTAKE, INTERRUPTED = 2, 130
-
-commands.add_command(export)
 
 
 def _say(message: str) -> None:
@@ -41,7 +38,7 @@ def run(arguments: list[str]) -> int:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
             raise  # PyTorch's failed allocations have no type in common
-        _say("there is not enough memory; use --downscale, or smaller settings")
+        _say("there is not enough memory; use smaller pictures (--downscale) or smaller settings")
     else:
         return 0
     finally:

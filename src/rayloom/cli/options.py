@@ -17,5 +17,16 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 seconds_option = click.option("--seconds", type=float, metavar="S", help="Optimise for S seconds.  [default: as suits]")
 
 
+def _settings(context: click.Context, option: click.Parameter, changes: tuple[str, ...]) -> dict[str, str]:
+    if broken := [change for change in changes if "=" not in change]:
+        raise click.BadParameter(f"{broken[0]!r} is not NAME=VALUE.")
+    return {name: value for name, _, value in (change.partition("=") for change in changes)}
+
+
+settings_option = click.option(
+    "--set", "settings", multiple=True, callback=_settings, metavar="NAME=VALUE", help="Change a setting."
+)
+
+
 def report(result: dict[str, Any], as_json: bool, text: str) -> None:
     click.echo(json.dumps(result) if as_json else text)

@@ -33,8 +33,22 @@ class Record(NamedTuple):
     fields: tuple[Signature, ...]
 
 
+class Prepared:
+    """A large record that is passed to many launches, and so is flattened only once."""
+
+    def __init__(self, argument: Any) -> None:
+        self.argument, self.words, self.devices = argument, list[int](), set[torch.device]()
+        self.signature = flatten(argument, self.words, self.devices)
+
+
 def flatten(argument: Any, words: list[int], devices: set[torch.device]) -> Signature:
     """Appends the argument's words, and notes where its tensors are. Booleans, functions and None are compiled in."""
+    if isinstance(argument, tuple):
+        return Record(type(argument), tuple([flatten(field, words, devices) for field in argument]))
+    if isinstance(argument, np.ndarray):
+        code = "f" if argument.dtype.kind == "f" else "i"
+        words += argument.astype(code, copy=False).view("i").tolist()
+        return Lanes(len(argument), code == "f")
     if isinstance(argument, torch.Tensor):
         if not argument.is_contiguous() or argument.dim() not in (1, 2):
             raise ValueError(f"kernels take contiguous tensors of one or two dimensions, not {tuple(argument.shape)}")
@@ -43,12 +57,10 @@ def flatten(argument: Any, words: list[int], devices: set[torch.device]) -> Sign
         width = argument.shape[1] if argument.dim() == 2 else 0
         alignment = math.gcd(16, argument.itemsize * (width or 1), words[-1])
         return Layout(str(argument.dtype).removeprefix("torch."), width, alignment)
-    if isinstance(argument, tuple):
-        return Record(type(argument), tuple([flatten(field, words, devices) for field in argument]))
-    if isinstance(argument, np.ndarray):
-        is_float = argument.dtype.kind == "f"
-        words += argument.astype(np.float32 if is_float else np.int32, copy=False).view(np.int32).tolist()
-        return Lanes(len(argument), is_float)
+    if isinstance(argument, Prepared):
+        words += argument.words
+        devices |= argument.devices
+        return argument.signature
     if argument is None or isinstance(argument, Constant | Function):
         return argument
     if isinstance(argument, bool):

@@ -35,6 +35,7 @@ def architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
+@functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 

@@ -11,7 +11,7 @@ from rayloom.compute.arguments import Signature, pack
 from rayloom.compute.language import Function
 
 _SMALLEST_PART = 256
-_PARTS_PER_THREAD = 4  # so that a slow thread holds up little
+_PARTS_PER_THREAD, _PARTS_OF_A_LONG_JOB, _LONG_JOB = 4, 32, 2**15  # so that a slow thread holds up little
 _BLOCKS_PER_MULTIPROCESSOR = 16
 
 
@@ -30,15 +30,16 @@ class Kernel:
 
     def __call__(self, over: int | Tensor, *arguments: Any) -> None:
         signature, words, device, kept = pack(self.name, over, arguments)
-        if (signature, device) not in self._loaded:
+        if (code := self._loaded.get((signature, device))) is None:
             self.word_counts[signature] = len(words)
-            self._loaded[signature, device] = self._load(signature, device)
+            self._loaded[signature, device] = code = self._load(signature, device)
         if device.type == "cpu":
-            grain, most = _SMALLEST_PART, threads.count() * _PARTS_PER_THREAD
+            long = not isinstance(over, Tensor) and over >= _LONG_JOB
+            grain, most = _SMALLEST_PART, threads.count() * (_PARTS_OF_A_LONG_JOB if long else _PARTS_PER_THREAD)
         else:
             grain, most = cuda.BLOCK_THREADS, cuda.multiprocessors(device) * _BLOCKS_PER_MULTIPROCESSOR
         parts = most if isinstance(over, Tensor) else max(1, min(most, -(-over // grain)))
-        graphs.submit(graphs.Launch(device, self._loaded[signature, device], words, parts, kept))
+        graphs.submit(graphs.Launch(device, code, words, parts, kept))
 
     def ptx(self, signature: Signature, architecture: int) -> str:
         return cuda.compile_ptx(self.function, signature, self.word_counts[signature], architecture)

@@ -69,6 +69,12 @@ def xyz(emit: Emitter, value: Value) -> Value:
 
 
 @primitive
+def section(emit: Emitter, value: Value, first: Value, count: Value) -> Value:
+    """`count` lanes from `first` on, for literal numbers."""
+    return emit.shuffle(value, value, range(first.constant, first.constant + count.constant))
+
+
+@primitive
 def to_float(emit: Emitter, value: Value) -> Value:
     return emit.convert(value, FLOAT)
 
@@ -96,8 +102,8 @@ def bit_mask(emit: Emitter, conditions: Value) -> Value:
 
 @primitive
 def count_bits(emit: Emitter, value: Value) -> Value:
-    """Of an integer's low 32."""
-    return emit.convert(emit.builder.ctpop(emit.convert(value, INT)), LONG)
+    """Of an integer's 64."""
+    return emit.builder.ctpop(emit.convert(value, LONG))
 
 
 @primitive
@@ -174,6 +180,8 @@ def corner_xors(emit: Emitter, low: Value, high: Value) -> Value:
     return _over_corners(emit, "xor", low, high)
 
 
+LITERAL = (arange, section)  # their integer arguments are known when a kernel is compiled
+
 select = primitive(Emitter.select)
 minimum = primitive(Emitter.minimum)
 maximum = primitive(Emitter.maximum)
@@ -189,6 +197,12 @@ reserve = primitive(Emitter.reserve)
 
 # accumulate(buffer, index, value) adds to float32s: atomically in CUDA, while a CPU thread must own the row.
 accumulate = primitive(Emitter.accumulate)
+
+
+@function
+def lowest_bit(bits: int) -> int:
+    """The place of the lowest set bit."""
+    return count_bits((bits - 1) & ~bits)
 
 
 @function

@@ -90,7 +90,7 @@ def _declare(target: Target, name: Any, write: Callable[..., Value], patterns: l
         result = write(emit, *(_operand(emit, *pair) for pair in zip(signature.args, values, strict=True)))
         return context.get_dummy_value() if result is None else result
 
-    members = {"key": staticmethod(name), "generic": generic, "prefer_literal": name is language.arange}
+    members = {"key": staticmethod(name), "generic": generic, "prefer_literal": name in language.LITERAL}
     template = type(name.__name__, (target.templates.AbstractTemplate,), members)
     target.templates.infer_global(name, types.Function(template))
     for pattern in patterns:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rayloom.captures.colours import _light_table
+from rayloom.captures.colours import light_table
 from rayloom.exports.mesh import Mesh
 from rayloom.files import replacing
 
@@ -67,7 +67,7 @@ def _document(mesh: Mesh, binary: _Binary) -> dict[str, Any]:
     surface: dict[str, Any] = {"metallicFactor": 0, "roughnessFactor": 1}
     if mesh.texture is None:
         faces, pictures = mesh.faces, {}
-        attributes["COLOR_0"] = _light_table("sRGB")[::_LEVELS_PER_BYTE][mesh.colours]  # linear, unlike a texture
+        attributes["COLOR_0"] = light_table("sRGB")[::_LEVELS_PER_BYTE][mesh.colours]  # linear, unlike a texture
     else:
         faces, vertex_of_place = mesh.texture.faces, np.zeros(len(mesh.texture.uv), np.intp)
         vertex_of_place[faces] = mesh.faces  # glTF has one index for all attributes, so seams split vertices

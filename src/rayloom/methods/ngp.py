@@ -21,7 +21,7 @@ from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Samples, Shading
 from rayloom.scene.scene import History
 from rayloom.training.bounds import pixels_across
-from rayloom.training.optimiser import Parameter
+from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage
 from rayloom.training.volume_settings import VolumeSettings
@@ -75,12 +75,6 @@ def prepare_samples(sample: int, rays: Rays, samples: Samples, bounded: bool, un
     directions[sample] = harmonics(rays.direction[samples.ray[sample]])
 
 
-@kernel
-def drain(index: int, source: Buffer, target: Buffer) -> None:
-    target[index] += source[index]
-    source[index] = 0.0
-
-
 class HashField:
     channels = 3
 
@@ -116,9 +110,8 @@ class HashField:
         table, weights = self.parameters
         batches = [(found.span, shader.unit, found.sample, shader.d_features) for shader, found in parts]
         self.grid.add_table_gradient(batches, table.gradient)
-        rows = len(self.weights) // math.gcd(len(self.weights), devices.widest_vector(self.weights.device))
         for shader, _ in parts:
-            drain(rows, shader.d_weights.view(rows, -1), weights.gradient.view(rows, -1))
+            drain(shader.d_weights, weights.gradient)
 
     def after_update(self) -> None:
         self.network.load()
@@ -158,7 +151,7 @@ def _gpu_decay(job: Job) -> float:
 def _defaults(job: Job) -> Settings:
     """Detail that a run has too few samples to learn is only noise, so sizes follow the budget, up to the pixels."""
     device, bounded, base = job.photos.device, job.space.boxes == 1, Settings()
-    gpu, detail = devices.is_gpu(device), 1.5 * pixels_across(job.space, job.photos)
+    gpu, detail = devices.is_gpu(device), 1.5 * pixels_across(job.space, job.photos.cameras)
     batch = 2**17 if gpu else max(base.batch, 2**12 * devices.workers(device))
     samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * devices.sample_rate(device)
     length = samples / _SHORT_RUN
@@ -231,7 +224,7 @@ def _restore(
 
 
 def _stages(scene: VolumeScene[HashField, Marcher], job: Job) -> list[Stage]:
-    return [Stage(1, lambda: VolumeTrainer(scene.field, scene.sampler, Settings(**scene.history.settings), job))]
+    return [Stage(1, lambda: VolumeTrainer(scene, Settings(**scene.history.settings), job))]
 
 
 METHOD = Method("Instant-NGP: a hash grid and two tiny networks", Settings, _defaults, _create, _restore, _stages)

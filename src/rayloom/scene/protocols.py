@@ -1,6 +1,5 @@
 """The records and protocols that every method is built from. All of them are in normalised space."""
 
-from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import torch
@@ -86,7 +85,7 @@ class Sampler(Protocol):
 
     def trace(self, rays: Rays) -> Pixels: ...
 
-    def tensors(self) -> dict[str, Tensor]: ...
+    def occupied(self) -> Tensor:
+        """(boxes, side, side, side), true for the cells of the nested boxes where it looks at the field."""
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        """Raises ValueError if the tensors do not fit."""
+    def tensors(self) -> dict[str, Tensor]: ...

@@ -57,6 +57,18 @@ class Framing(NamedTuple):
     unit: float
 
 
+class Adjustments(NamedTuple):
+    """What training found to be wrong with each photograph.
+
+    Attributes:
+        log_gains: (cameras, 3) how much brighter it is than the scene.
+        moves: (cameras, 6) the turn and the shift that correct its pose, in normalised space.
+    """
+
+    log_gains: Tensor
+    moves: Tensor
+
+
 @dataclass
 class History:
     """How a scene came to be. `cameras` are those that it was trained on."""
@@ -67,6 +79,7 @@ class History:
     steps: int = 0
     seconds: float = 0.0
     finished: bool = False  # whether training spent its budget
+    corrections: Adjustments | None = None
 
 
 @function
@@ -164,8 +177,10 @@ class Scene(ABC):
         tensors, history = self.tensors(), self.history
         if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point()):
             raise DivergedError("the scene holds values that are not finite, and is not saved; train at a lower rate")
-        description = {name: value for name, value in vars(history).items() if name != "cameras"}
+        description = {name: value for name, value in vars(history).items() if name not in ("cameras", "corrections")}
         cameras = torch.tensor([_row(camera) for camera in history.cameras], dtype=torch.float64)
+        if history.corrections is not None:
+            tensors |= {"corrections": torch.cat(history.corrections, 1)}
         return model_file.Contents(
             description | {"space": dataclasses.asdict(self.space)}, tensors | {"cameras": cameras}
         )
@@ -177,7 +192,12 @@ def stored_origin(contents: model_file.Contents) -> tuple[Space, History]:
     space = described.pop("space")
     described.pop("checkpoint", None)
     cameras = [_camera(row) for row in contents.tensors["cameras"].tolist()]
-    return Space(**space | {"centre": tuple(space["centre"])}), History(**described, cameras=cameras)
+    history = History(**described, cameras=cameras)
+    if "corrections" in contents.tensors:
+        history.corrections = Adjustments(
+            *model_file.expect(contents.tensors, "corrections", len(cameras), 9).split([3, 6], 1)
+        )
+    return Space(**space | {"centre": tuple(space["centre"])}), history
 
 
 def _row(camera: Camera) -> list[float]:

@@ -26,7 +26,7 @@ from rayloom.compute.language import (
     xyz,
 )
 from rayloom.geometry.cameras import LENSES
-from rayloom.geometry.rays import CameraTable, aim
+from rayloom.geometry.rays import CameraTable, Rays, aim
 from rayloom.geometry.space import Space
 from rayloom.scene.protocols import Pixels
 from rayloom.training.passers import Suspicion, is_passer_by, note_ray
@@ -35,6 +35,7 @@ from rayloom.volume.compositing import Blend
 from rayloom.volume.tracer import DROPPED, Batch
 
 LOSS_SCALE = 64.0  # keeps gradients in the middle of float16's range
+OTHER_STREAMS = 8  # of `uniform`, which the choice of a tile leaves to its caller
 
 _PERSPECTIVE = float(LENSES.index("perspective"))
 _CANDIDATES = 16
@@ -102,22 +103,38 @@ class Targets(NamedTuple):
         return cls(*integers, *floats)
 
 
-@kernel
-def draw_rays(ray: int, source: Source, seed: Buffer, batch: Batch, targets: Targets) -> None:
-    """Keeps one of several random tiles of one photograph, in proportion to its error; this needs no tables."""
-    chance, layout = uniform(seed[0], ray, arange(8)), source.layout
-    view = to_int(uniform(seed[0], -1 - ray // _RAYS_PER_VIEW, arange(1)).x * to_float(source.views))
-    tiles, first = layout.tiles[view], layout.first_tile[view]
-    candidates = to_int(uniform(seed[0], ray, arange(_CANDIDATES) + len(chance)) * (tiles.x * tiles.y))
-    errors = source.errors[candidates + first] + _LEAST_ERROR
+@function
+def draw_tile(source: Source, seed: int, view_key: int, key: int, chance: float) -> tuple[int, int, float, float]:
+    """Keeps one of several random tiles of one photograph, in proportion to its error; this needs no tables.
+
+    Returns the view, the tile within it, its error, and its weight in an unbiased mean.
+    """
+    view = to_int(uniform(seed, -1 - view_key, arange(1)).x * to_float(source.views))
+    tiles = source.layout.tiles[view]
+    candidates = to_int(uniform(seed, key, arange(_CANDIDATES) + OTHER_STREAMS) * (tiles.x * tiles.y))
+    errors = source.errors[candidates + source.layout.first_tile[view]] + _LEAST_ERROR
     sums = running_sums(errors)
-    chosen = min(total(sums < chance[0] * sums[_CANDIDATES - 1]), _CANDIDATES - 1)
-    corner, extent = tile_corner(layout, view, candidates[chosen])
-    pixel = corner + to_int(vector(chance[1], chance[2]) * extent)
-    aim(batch.rays, ray, source.cameras, view, pixel)
-    targets.pixel[ray], targets.tile[ray] = pixel_index(layout, view, pixel), first + candidates[chosen]
+    chosen = min(total(sums < chance * sums[_CANDIDATES - 1]), _CANDIDATES - 1)
+    return view, candidates[chosen], errors[chosen], sums[_CANDIDATES - 1] / (to_float(_CANDIDATES) * errors[chosen])
+
+
+@function
+def aim_at_target(source: Source, targets: Targets, rays: Rays, ray: int, view: int, tile: int, pixel: Vector) -> None:
+    aim(rays, ray, source.cameras, view, pixel)
+    targets.pixel[ray], targets.tile[ray] = (
+        pixel_index(source.layout, view, pixel),
+        source.layout.first_tile[view] + tile,
+    )
     targets.place[ray] = vector(view, pixel)
     prefetch(source.pixels, targets.pixel[ray])
+
+
+@kernel
+def draw_rays(ray: int, source: Source, seed: Buffer, batch: Batch, targets: Targets) -> None:
+    chance = uniform(seed[0], ray, arange(OTHER_STREAMS))
+    view, tile, error, weight = draw_tile(source, seed[0], ray // _RAYS_PER_VIEW, ray, chance[0])
+    corner, extent = tile_corner(source.layout, view, tile)
+    aim_at_target(source, targets, batch.rays, ray, view, tile, corner + to_int(vector(chance[1], chance[2]) * extent))
     if source.has_depth:
         along_axis = dot(batch.rays.direction[ray], source.cameras.forward[view])
         if source.cameras.wide and source.cameras.lens[view].x != _PERSPECTIVE:
@@ -125,8 +142,8 @@ def draw_rays(ray: int, source: Source, seed: Buffer, batch: Batch, targets: Tar
         targets.regularisers[ray, 2] = source.depth[targets.pixel[ray]] * source.depth_unit / along_axis
     batch.jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
     # Where the picture stays wrong, a part may have been pruned. Only a ray that ignores the pruning can bring it back.
-    batch.scouts[ray] = errors[chosen] > source.scout_error[0] and chance[7] < _SCOUT_SHARE
-    targets.tally[ray] = vector(sums[_CANDIDATES - 1] / (to_float(_CANDIDATES) * errors[chosen]), 0.0)
+    batch.scouts[ray] = error > source.scout_error[0] and chance[7] < _SCOUT_SHARE
+    targets.tally[ray] = vector(weight, 0.0)
 
 
 @function

@@ -1,6 +1,7 @@
 """Where the scene can be, from the cameras and from the silhouettes in the photographs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from rayloom.compute.language import (
     vector,
 )
 from rayloom.errors import RayloomError
+from rayloom.geometry.cameras import Camera
 from rayloom.geometry.gaze import focus
 from rayloom.geometry.rays import CameraTable, Rays, aim, project
 from rayloom.geometry.space import Space
@@ -209,7 +211,7 @@ class Bounds:
         return picks[shown.bool()]
 
 
-def pixels_across(space: Space, photos: Photos) -> float:
+def pixels_across(space: Space, cameras: Sequence[Camera]) -> float:
     """How many pixels a typical photograph would spend on the inner box's width."""
-    distances = [max(float(np.linalg.norm(space.normalise(camera.position))), 1.0) for camera in photos.cameras]
-    return float(np.median([(c.fx + c.fy) / distance for c, distance in zip(photos.cameras, distances, strict=True)]))
+    distances = [max(float(np.linalg.norm(space.normalise(camera.position))), 1.0) for camera in cameras]
+    return float(np.median([(c.fx + c.fy) / distance for c, distance in zip(cameras, distances, strict=True)]))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rayloom.scene.model_file import expect
+from rayloom.scene.scene import Adjustments
 from rayloom.training.alignment import Alignment
 from rayloom.training.batches import Source
 from rayloom.training.evidence import POSE, Evidence
@@ -29,6 +30,17 @@ class Corrections:
         self._unused, self._unused_rays = np.zeros((source.views, POSE + 1, 8)), np.zeros(1)
         self._span, self._reach = new_span(source.gains.device), source.gains.new_zeros(1, dtype=torch.int32)
         self._parts: list[Tensor] = []
+
+    @property
+    def found(self) -> Adjustments:
+        """Live tensors."""
+        return Adjustments(torch.from_numpy(self.exposures.log_gains), torch.from_numpy(self.alignment.moves))
+
+    def adopt(self, adjustments: Adjustments) -> None:
+        for own, given in zip(self.found, adjustments, strict=True):
+            own.copy_(given)
+        self.exposures.apply()
+        self.alignment.apply()
 
     def new_evidence(self) -> Evidence:
         """For one more part of the batch."""

@@ -36,6 +36,7 @@ class Health:
     recent: float = 0.0
     best: float = 0.0
     steps: int = 0
+    must_gain: bool = True
 
     def note(self, error: float, steps: int) -> None:
         if not math.isfinite(error):
@@ -46,7 +47,7 @@ class Health:
         self.recent += (error - self.recent) * min(1.0, max(steps / 64, 4 * steps / self.steps))
         self.best = min(self.best, self.recent)
         if self.steps > _SETTLING_STEPS and self.recent > _SMALL_ERROR:
-            if self.recent > _NO_GAIN * self.untrained:
+            if self.must_gain and self.recent > _NO_GAIN * self.untrained:
                 raise _diverged("it fits the photographs no better than at the start")
             if self.recent > max(_RELAPSE * self.best, self.untrained / 4):
                 raise _diverged(f"its error rose from {self.best:.2g} to {self.recent:.2g}")
@@ -94,7 +95,7 @@ class Loop:
         self._start(stage)
 
     def _start(self, stage: int) -> None:
-        self.stage, self.health = stage, Health()
+        self.stage, self.health = stage, Health(must_gain=not self.stages[stage].refines)
         self.trainer: Trainer = self.stages[stage].start()
         self.optimiser = Optimiser(self.trainer.parameters)
         self._repeat = graphs.repeater(self._step, record=self.trainer.recordable)

@@ -10,9 +10,10 @@ from torch import Tensor
 from rayloom.compute import devices
 from rayloom.compute.emitter import LARGEST_HALF
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, clamp, group_sums, spread, sqrt, to_float
+from rayloom.compute.language import Buffer, Vector, bit_mask, clamp, group_sums, lowest_bit, spread, sqrt, to_float
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.99, 1e-20
+_COLUMN_GROUPS, _SUM_DECAY, _LEAST_SUM = 8, 0.97, 1e-4
 
 
 class Parameter(NamedTuple):
@@ -20,9 +21,12 @@ class Parameter(NamedTuple):
 
     value: Buffer
     gradient: Buffer
-    rate: float = 1.0  # relative to the stage's
+    rate: Vector = 1.0  # relative to the stage's; with `touched`, it may be an array with one for each column
     is_table: bool = False  # whether it is (rows, features), of which a step reaches only some rows
     decay: Buffer = None  # (1,) of a table: this times its values is added to their gradient
+    touched: Buffer = (
+        None  # (rows,) uint8, of a table of byte values too large to sweep: steps mark the rows they reach
+    )
 
 
 class Clock(NamedTuple):
@@ -62,21 +66,60 @@ def row_rmsprop(
     gradient[index] = 0.0
 
 
+@kernel
+def touched_adagrad(
+    group: int, clock: Clock, rate: Vector, touched: Buffer, value: Buffer, gradient: Buffer, square: Buffer
+) -> None:
+    """A row is reached only some dozens of times, so its steps shrink with its own count, not the clock's."""
+    marks = touched[group]
+    left = bit_mask(marks != 0)
+    if left != 0:
+        touched[group] = 0
+    while left != 0:
+        row = group * len(marks) + lowest_bit(left)
+        left &= left - 1
+        slope = clamp(gradient[row], -LARGEST_HALF, LARGEST_HALF)
+        square[row] = second = _SUM_DECAY * square[row] + group_sums(slope * slope, square[row])
+        step = rate * slope * spread(clock.rate[0] / sqrt(second + _LEAST_SUM), slope)
+        value[row], gradient[row] = clamp(value[row] - step, 0.0, 255.0), 0.0
+
+
+@kernel
+def drain_rows(index: int, source: Buffer, target: Buffer) -> None:
+    target[index] += source[index]
+    source[index] = 0.0
+
+
+def drain(source: Tensor, target: Tensor) -> None:
+    """Moves one thread's sums of a gradient into the total."""
+    rows = len(source) // math.gcd(len(source), devices.widest_vector(source.device))
+    drain_rows(rows, source.view(rows, -1), target.view(rows, -1))
+
+
+def _moments_shape(parameter: Parameter) -> tuple[int, int]:
+    if parameter.touched is not None:
+        return len(parameter.value), _COLUMN_GROUPS
+    return (1, len(parameter.value)) if parameter.is_table else (2, parameter.value.numel())
+
+
 class Optimiser:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters, device = parameters, parameters[0].value.device
         self.clock = Clock(torch.zeros(1, device=device), torch.ones(2, device=device))
-        self.moments = [
-            torch.zeros((1, len(value)) if is_table else (2, value.numel()), device=device)
-            for value, _, _, is_table, _ in parameters
-        ]
+        self.moments = [torch.zeros(_moments_shape(parameter), device=device) for parameter in parameters]
 
     def set_rate(self, rate: float) -> None:
         self.clock.rate.fill_(rate)
 
     def step(self) -> None:
         tick(1, self.clock)
-        for (value, gradient, rate, is_table, decay), moments in zip(self.parameters, self.moments, strict=True):
+        for (value, gradient, rate, is_table, decay, touched), moments in zip(
+            self.parameters, self.moments, strict=True
+        ):
+            if touched is not None:
+                marks = touched.view(-1, math.gcd(len(touched), devices.widest_vector(value.device)))
+                touched_adagrad(len(marks), self.clock, rate, marks, value, gradient, moments)
+                continue
             row = value.shape[1] if is_table else 1
             rows = value.numel() // row
             count = rows // math.gcd(rows, max(1, devices.widest_vector(value.device) // row))

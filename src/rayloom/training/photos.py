@@ -11,6 +11,7 @@ from rayloom.captures.capture import View
 from rayloom.compute import devices, threads
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, function, largest, minimum, vector
+from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, log, silent
 
 TILE = 8  # pixels are grouped in squares of this side
@@ -32,6 +33,13 @@ class Layout(NamedTuple):
     tiles: Buffer
     first_pixel: Buffer
     first_tile: Buffer
+
+    @classmethod
+    def of(cls, cameras: Sequence[Camera], device: torch.device) -> "Layout":
+        size = torch.tensor([(camera.width, camera.height) for camera in cameras])
+        tiles = (size + TILE - 1) // TILE
+        starts = (counts.cumsum(0) - counts for counts in (size.prod(1), tiles.prod(1)))
+        return cls(*(column.to(device) for column in (size.int(), tiles.int(), *starts)))
 
 
 @function
@@ -108,13 +116,9 @@ class Photos:
 
     def __init__(self, views: Sequence[View], device: torch.device, progress: Progress = silent) -> None:
         self.cameras, self.device = [view.camera for view in views], device
-        size = torch.tensor([(camera.width, camera.height) for camera in self.cameras])
-        tiles = (size + TILE - 1) // TILE
-        pixel_counts, tile_counts = size.prod(1), tiles.prod(1)
-        starts = (counts.cumsum(0) - counts for counts in (pixel_counts, tile_counts))
-        self.layout = Layout(*(column.to(device) for column in (size.int(), tiles.int(), *starts)))
-        self.tile_shapes: list[list[int]] = tiles.flip(1).tolist()
-        self.pixels = torch.empty(int(pixel_counts.sum()), 4, dtype=torch.uint8, device=device)
+        self.layout, pixel_counts = Layout.of(self.cameras, device), [c.width * c.height for c in self.cameras]
+        self.tile_shapes: list[list[int]] = self.layout.tiles.flip(1).tolist()
+        self.pixels = torch.empty(sum(pixel_counts), 4, dtype=torch.uint8, device=device)
 
         has_depth = any(view.has_depth for view in views)
         self.depth = torch.zeros(len(self.pixels) * has_depth, dtype=devices.compact_float(device), device=device)
@@ -126,7 +130,7 @@ class Photos:
                 known = np.where(depth < _FARTHEST * self.depth_unit, depth / self.depth_unit, 0)
                 self.depth[first : first + count] = torch.from_numpy(known).flatten()
 
-        images = self.pixels.split(pixel_counts.tolist())
+        images = self.pixels.split(pixel_counts)
         loaded = threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images))
         for done, _ in enumerate(loaded, 1):
             progress(Status("loading", done / len(views), f"{done} images"))

@@ -80,6 +80,7 @@ class Stage(NamedTuple):
 
     share: float
     start: Callable[[], Trainer]
+    refines: bool = False  # whether it starts from a good scene, and so need not gain much
 
 
 class Method(NamedTuple):

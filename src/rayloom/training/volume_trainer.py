@@ -23,6 +23,7 @@ from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.pruning import Pruner
 from rayloom.volume.regularisers import typical_distance
 from rayloom.volume.tracer_gradient import SampleGradients, Shaping
+from rayloom.volume.volume_scene import VolumeScene
 
 _SMALLEST_SHARD, _SMALLEST_ROOM = 2**11, 2**14  # samples
 _KEPT_SHARE = 0.4  # of the samples, for the backward pass
@@ -56,7 +57,9 @@ class VolumeTrainer:
 
     burst = 16
 
-    def __init__(self, field: TrainableField, marcher: Marcher, settings: VolumeSettings, job: Job) -> None:
+    def __init__(self, scene: VolumeScene[Any, Marcher], settings: VolumeSettings, job: Job) -> None:
+        field: TrainableField = scene.field
+        marcher = scene.sampler
         self.field, self.marcher, self.settings, self.seed = field, marcher, settings, job.seed
         self.recordable, device = field.recordable, job.photos.device
         self._decay = torch.zeros(1, device=device) if settings.decay else None
@@ -69,7 +72,8 @@ class VolumeTrainer:
         unpruned = Occupancy(settings.grid, job.space.boxes, device)
         unpruned.assign(possible)
         self.corrections = Corrections(self.source, exposure=settings.exposure, poses=settings.poses)
-        self._pixels_across = pixels_across(job.space, job.photos)
+        scene.history.corrections = self.corrections.found
+        self._pixels_across = pixels_across(job.space, job.photos.cameras)
         shards = 1
         if field.recordable and devices.workers(device) > 1:  # two each, so that no thread waits long for another
             shards = max(1, min(2 * devices.workers(device), settings.batch // _SMALLEST_SHARD))

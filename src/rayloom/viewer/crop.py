@@ -8,8 +8,8 @@ import viser
 from viser.transforms import SO3
 
 from rayloom.geometry.boxes import Box
+from rayloom.geometry.stage import Stage
 from rayloom.viewer.server import set_value
-from rayloom.viewer.stage import Stage
 
 _CORNERS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
 _EDGES = np.array([pair for pair in itertools.combinations(_CORNERS, 2) if np.abs(pair[0] - pair[1]).sum() == 1])

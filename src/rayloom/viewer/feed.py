@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rayloom.export.frames import Picture
+from rayloom.exports.frames import Picture
 from rayloom.viewer.shots import Photographer, Shot
 
 REST_SECONDS = 0.15  # without a change, before refining begins

@@ -6,11 +6,11 @@ import numpy as np
 import viser
 
 from rayloom.geometry.gaze import typical_pinhole
+from rayloom.geometry.stage import Stage, Viewpoint
 from rayloom.viewer.markers import pyramids
 from rayloom.viewer.page import Page
 from rayloom.viewer.route import Route
 from rayloom.viewer.server import set_value
-from rayloom.viewer.stage import Stage, Viewpoint
 from rayloom.viewer.video import Take
 
 _SIZES = [(640, 360), (1280, 720), (1920, 1080), (3840, 2160)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.gaze import Array, poses_of
-from rayloom.viewer.stage import Stage, Triple
+from rayloom.geometry.stage import Stage, Triple
 
 MOST_MARKERS = 500  # more would hide the scene
 

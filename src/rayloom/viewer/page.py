@@ -8,14 +8,14 @@ import numpy as np
 import viser
 from viser.transforms import SO3
 
-from rayloom.export.frames import Picture
+from rayloom.exports.frames import Picture
+from rayloom.geometry.stage import Stage, Viewpoint, triple
 from rayloom.viewer.crop import CropBox
 from rayloom.viewer.feed import Feed
 from rayloom.viewer.markers import Markers
 from rayloom.viewer.route import Route
 from rayloom.viewer.server import set_value
 from rayloom.viewer.shots import Look, Photographer, Shot
-from rayloom.viewer.stage import Stage, Viewpoint, triple
 
 _CHANNELS = {"Colour": "rgb", "Depth": "depth", "Normals": "normal"}
 _DRAFT_QUALITY, _FINAL_QUALITY = 80, 93

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rayloom.geometry.level import direction
-from rayloom.viewer.stage import STEEPEST, Viewpoint
+from rayloom.geometry.stage import STEEPEST, Viewpoint
 
 _SHORTEST_LEG = 0.05  # in about radians of change in the picture, so that a repeated key frame is a short halt
 

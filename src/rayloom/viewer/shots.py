@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rayloom.compute import threads
-from rayloom.export.frames import Picture, painter
+from rayloom.exports.frames import Picture, painter
 from rayloom.geometry.boxes import Box
+from rayloom.geometry.stage import Stage, Viewpoint
 from rayloom.scene.metrics import to_bytes
 from rayloom.scene.scene import WHITE, Colour, Scene
-from rayloom.viewer.stage import Stage, Viewpoint
 
 
 class Look(NamedTuple):

@@ -9,6 +9,7 @@ from pathlib import Path
 import viser
 
 from rayloom.errors import RayloomError
+from rayloom.geometry.stage import Stage
 from rayloom.progress import log
 from rayloom.scene.scene import Scene
 from rayloom.viewer.crop import CropBox
@@ -16,7 +17,6 @@ from rayloom.viewer.keyframes import KeyFrames
 from rayloom.viewer.markers import Markers
 from rayloom.viewer.page import Page
 from rayloom.viewer.shots import Photographer, Shot
-from rayloom.viewer.stage import Stage
 from rayloom.viewer.video import write_video
 
 _LARGEST_DOWNLOAD = 200e6  # bytes; it passes through memory, here and in the browser

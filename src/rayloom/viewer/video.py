@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayloom.errors import RayloomError
-from rayloom.export.frames import Frame, write_frames
+from rayloom.exports.frames import Frame, write_frames
 from rayloom.viewer.route import Route
 from rayloom.viewer.shots import Look, Photographer, Shot
 

@@ -111,6 +111,9 @@ class Marcher:
         list((threads.pool().map if self._workers > 1 else map)(trace_part, range(0, count, size)))
         return pixels
 
+    def occupied(self) -> Tensor:
+        return self.occupancy.cells
+
     def tensors(self) -> dict[str, Tensor]:
         cells = self.occupancy.cells.cpu().numpy()
         return {"occupancy": torch.from_numpy(np.packbits(cells.reshape(*cells.shape[:2], -1), -1)), "step": self.step}

@@ -15,6 +15,7 @@ from rayloom.compute.language import (
     exponent,
     function,
     largest,
+    lowest_bit,
     maximum,
     minimum,
     to_float,
@@ -116,7 +117,7 @@ def write_samples(
         if left == 0:
             window = next_window(grid, path, window.following, step)
             left = window.occupied
-        t = window.first + to_float(count_bits((left - 1) & ~left & 0xFFFF)) * window.step  # the lowest set bit
+        t = window.first + to_float(lowest_bit(left)) * window.step
         left &= left - 1
         samples.position[sample], samples.ray[sample] = path.origin + t * path.direction, ray
         samples.distance[sample], samples.step[sample] = path.start + t, window.step

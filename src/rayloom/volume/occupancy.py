@@ -1,5 +1,6 @@
 """Which cells of the nested boxes may hold something, and how rays cross the rest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from rayloom.compute.language import Buffer
 
 MAX_RESOLUTION = 512
 _WINDOW = 16.0
-_REACHES = (1, 1, 2, 4, 8)  # the steps by which the occupied cells are grown, to measure clearance
+_REACHES = (1, 1, 2, 4, 8)  # the steps by which the occupied cells are grown, to measure clearance: quickly
 
 
 class Grid(NamedTuple):
@@ -85,7 +86,7 @@ class Occupancy:
         """(boxes, x, y, z), true where occupied."""
         return self.clearance == 0
 
-    def assign(self, cells: Tensor) -> None:
+    def assign(self, cells: Tensor, reaches: Sequence[int] = _REACHES) -> None:
         """Takes new `cells`, at the first resolution or a lower one. Recorded graphs follow the change."""
         self.resolution = side = cells.shape[1]
         self.grid.resolution.fill_(side)
@@ -94,8 +95,8 @@ class Occupancy:
         for box in range(1, self.boxes):  # so that no leap in one box passes what a smaller one holds
             cells[box][middle(side)] = halved(cells[box - 1])
         near = cells.view(torch.uint8)
-        self.clearance.fill_(1 + sum(_REACHES)).sub_(near)
-        for reach in _REACHES:
+        self.clearance.fill_(1 + sum(reaches)).sub_(near)
+        for reach in reaches:
             self.clearance.sub_(grown(near, reach), alpha=reach)
 
     def _tighten(self, cells: Tensor) -> None:

@@ -22,8 +22,9 @@ from rayloom.volume.occupancy import Grid, Occupancy
 from rayloom.volume.regularisers import MOMENTS, gather_moments
 
 DROPPED = -1.0  # the transmittance of a ray whose samples found no room
+SKY_DISTANCE = 1e6
+
 _NOTHING = float("nan")
-_SKY_DISTANCE = 1e6
 _GPU_PIECE = 8  # samples: one thread takes a piece, and all wait for the longest
 _SCOUT_STEPS_ACROSS = (320, 160)  # at most, in one box and in nested ones; scouts are the longest rays
 _LEFT = -1.0  # where a ray resumes that has left the grid
@@ -89,8 +90,8 @@ def place_run(batch: Batch, ray: int, t: float, quota: int) -> None:
     resume = write_samples(grid, path, window, step, ray, batch.samples, first, first + count)
     if meets_sky:
         sky = first + count
-        batch.samples.position[sky], batch.samples.ray[sky] = path.direction * _SKY_DISTANCE, ray
-        batch.samples.distance[sky], batch.samples.step[sky] = _SKY_DISTANCE, SKY_STEP
+        batch.samples.position[sky], batch.samples.ray[sky] = path.direction * SKY_DISTANCE, ray
+        batch.samples.distance[sky], batch.samples.step[sky] = SKY_DISTANCE, SKY_STEP
     run = reserve(batch.runs_used, 1)
     batch.runs.place[run], batch.runs.resume[run] = vector(ray, first, first + needed), _LEFT if leaves else resume
 

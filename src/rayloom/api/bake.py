@@ -1,0 +1,114 @@
+"""From a trained field to a scene that needs no large network."""
+
+import dataclasses
+import operator
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rayloom.api.captures import reopen_capture
+from rayloom.api.evaluate import pose_finder
+from rayloom.api.models import FORMS, FilePath, find_form
+from rayloom.baked.baking import bake_volume
+from rayloom.baked.cells import BLOCK, MAX_BLOCK_PLACES
+from rayloom.baked.lessons import Lessons, Photographs, Renderings
+from rayloom.baked.tuning import stages
+from rayloom.baked.volume import BakedScene
+from rayloom.captures.capture import Capture
+from rayloom.compute import devices, threads
+from rayloom.errors import RayloomError
+from rayloom.files import check_free
+from rayloom.progress import Progress, log, silent
+from rayloom.scene.scene import Adjustments, History, Scene
+from rayloom.training.loop import Loop
+from rayloom.training.memory import fitted
+from rayloom.training.photos import Photos
+from rayloom.training.settings import checked
+from rayloom.training.stages import Budget
+from rayloom.volume.volume_scene import VolumeScene
+
+DEFAULT_FORM = next(iter(FORMS))
+
+_WHOLE_SECONDS, _LEAST_SECONDS = {"cpu": 50, "cuda": 5}, {"cpu": 25, "cuda": 2.5}
+_MOST_PASSES, _SAMPLES_PER_RAY = 6, 3
+
+
+def bake(
+    scene: Scene,
+    form: str = DEFAULT_FORM,
+    *,
+    capture: Capture | FilePath | None = None,
+    seconds: float | None = None,
+    steps: int | None = None,
+    settings: Mapping[str, float | str] | None = None,
+    output: FilePath | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> BakedScene:
+    """Caches the scene's field in sparse voxels, on its device, and fine-tunes those.
+
+    Args:
+        form: "snerg", "nerftree" or "plenoctree".
+        capture: the one that the scene was trained on, or its path. Without it, tuning follows the scene's renderings.
+        seconds, steps: the budget of the tuning; zero skips it. With neither, it suits the device and the scene.
+        settings: `resolution`, the voxels across each box.
+        output: where to save the result.
+        force: replace an existing output.
+    """
+    began, kind = time.perf_counter(), find_form(form)
+    if not isinstance(scene, VolumeScene):
+        raise RayloomError(f"a scene of the method {scene.history.method} has no field to bake; train one with ngp")
+    side = checked(kind.settings, settings or {}).get("resolution")
+    if side and scene.space.boxes * (side // BLOCK) ** 3 > MAX_BLOCK_PLACES:
+        raise RayloomError(f"a resolution of {side} is too high for {scene.space.boxes} boxes; choose a lower one")
+    given, skipped = (seconds, steps) != (None, None), (seconds, steps) in ((0, None), (None, 0))
+    budget = Budget(seconds, None if steps is None else operator.index(steps)) if given and not skipped else None
+    if output is not None:
+        check_free(Path(output), force=force)
+        if Path(output).is_dir():
+            raise RayloomError(f"{output}: is a folder; name a file, such as baked.rayloom")
+
+    with threads.exclusive():
+        lessons = Renderings(scene) if capture is None else _photographs(scene, capture, progress)
+        volume, rows = bake_volume(scene, kind, side, progress)
+        known = scene.history
+        history = History(form, {"resolution": volume.cells.side}, known.cameras, corrections=known.corrections)
+        baked = BakedScene(volume, volume, scene.space, history, scene.device)
+        if not skipped:
+            budget = budget or _default_budget(lessons, scene.device, time.perf_counter() - began)
+            loop = Loop(baked, stages(volume, rows, lessons), budget)
+            loop.run(threading.Event(), lambda: None, lambda status: progress(status._replace(task="tuning")))
+            del loop, lessons
+            volume.settle(rows)
+    history.finished = True
+    if output is not None:
+        baked.save(output)
+    return baked
+
+
+def _default_budget(lessons: Lessons, device: torch.device, elapsed: float) -> Budget:
+    """What is left of the usual time for all of baking; less, where that would only repeat the same rays."""
+    enough = _MOST_PASSES * lessons.pixels * _SAMPLES_PER_RAY / devices.sample_rate(device)
+    return Budget(seconds=max(min(max(_WHOLE_SECONDS[device.type] - elapsed, _LEAST_SECONDS[device.type]), enough), 1))
+
+
+def _photographs(scene: VolumeScene[Any, Any], capture: Capture | FilePath, progress: Progress) -> Photographs:
+    """Only those that the scene was trained on, at the size that they had then, so that `eval` stays fair."""
+    cameras, corrections = scene.history.cameras, scene.history.corrections
+    if not isinstance(capture, Capture):
+        capture = reopen_capture(capture, cameras)
+    find, matched = pose_finder(scene), {}
+    for view in capture.training:
+        if (row := next((row for row in find(view) if row not in matched), None)) is not None:
+            matched[row] = dataclasses.replace(view, camera=cameras[row])
+    rows, views = list(matched), list(matched.values())
+    if not views:
+        raise RayloomError(f"{capture.source}: the model was trained on other photographs; give those, or no capture")
+    if len(views) < len(cameras):
+        log.warning("%s has only %d of the model's %d photographs", capture.source, len(views), len(cameras))
+    photos = Photos(fitted(views, scene.device), scene.device, progress)
+    return Photographs(photos, scene, None if corrections is None else Adjustments(*(c[rows] for c in corrections)))

@@ -1,0 +1,1 @@
+"""Scenes that need no large network, and baking any field into them."""

@@ -1,0 +1,108 @@
+"""From a field to a baked volume that is ready for tuning."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayloom.baked.cells import (
+    BLOCK,
+    BLOCK_VOXELS,
+    MAX_SIDE,
+    SIDE_MULTIPLE,
+    Cells,
+    Lattice,
+    bit_of,
+    block_place,
+    masks_of,
+    voxel_of,
+)
+from rayloom.baked.projection import project, sky_picture
+from rayloom.baked.survey import LARGEST_WEIGHT, LEAST_WEIGHT, Sightings, survey
+from rayloom.baked.volume import BakedVolume
+from rayloom.compute import devices
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, minimum, vector
+from rayloom.errors import RayloomError
+from rayloom.progress import Progress, Status
+from rayloom.training.bounds import pixels_across
+from rayloom.volume.occupancy import grown
+from rayloom.volume.volume_scene import VolumeScene
+
+MAX_CELLS = 2**26
+
+_CORNER_DETAIL, _VOXEL_DETAIL = 1.0, 1.5  # voxels for each pixel; interpolation needs fewer
+_LEAST_SIDE, _PILOT_SIDE = 64, 224
+_GROWTH, _ALLOWANCE = 2.6, 1.15  # visible voxels grow with this power of the side: faster than a thin surface's
+_USUAL_BLOCK_PLACES = 2**25
+
+
+@kernel
+def mark_corners(row: int, voxels: Buffer, around: Lattice, flags: Buffer) -> None:
+    voxel = voxels[row]
+    for corner in range(8):
+        step = voxel_of(16 * (corner >> 2) + 4 * (corner >> 1 & 1) + (corner & 1))
+        place = minimum(vector(voxel.y, voxel.z, voxel.w) + step, around.side - 1)
+        block = around.numbers[block_place(around, voxel.x, place.x, place.y, place.z)]
+        flags[block * BLOCK_VOXELS + bit_of(place)] = 1
+
+
+def corners_of(cells: Cells) -> Cells:
+    """Each corner takes the place of the voxel whose lowest it is."""
+    around = Cells.filling(grown(cells.blocks))
+    flags = torch.zeros(len(around.masks), BLOCK_VOXELS, dtype=torch.uint8, device=cells.device)
+    mark_corners(cells.count, cells.voxels(), around.lattice(leaps=False), flags.view(-1))
+    return Cells(cells.side, cells.boxes, around.places, masks_of(flags))
+
+
+def _visible(sightings: Sightings, kind: type[BakedVolume], most: float = math.inf) -> Cells:
+    """The cells that matter to some ray; if those are more than `most`, the ones that matter most."""
+    weights, least = sightings.notes[:, LARGEST_WEIGHT], LEAST_WEIGHT
+    while True:
+        cells = sightings.cells.sifted(weights > least)
+        cells = corners_of(cells) if kind.interpolated else cells
+        if cells.count <= most:
+            return cells
+        least *= max(cells.count / most, 1.2) ** 2
+
+
+def most_cells(scene: VolumeScene[Any, Any], kind: type[BakedVolume]) -> float:
+    """What the device can tune in its time. An atlas must also make a web page of a bearable size."""
+    if kind.interpolated:
+        return 3.5e6 if scene.space.boxes == 1 else 9e6
+    return 16e6 if devices.is_gpu(scene.device) else 9e6
+
+
+def _rounded(side: float) -> int:
+    return SIDE_MULTIPLE * max(int(side / SIDE_MULTIPLE), _LEAST_SIDE // SIDE_MULTIPLE)
+
+
+def suitable_side(scene: VolumeScene[Any, Any], kind: type[BakedVolume]) -> int:
+    """About a voxel for each pixel, unless a coarse survey shows that those would be too many."""
+    side = pixels_across(scene.space, scene.history.cameras) * (_CORNER_DETAIL if kind.interpolated else _VOXEL_DETAIL)
+    side = min(side, MAX_SIDE, BLOCK * (_USUAL_BLOCK_PLACES / scene.space.boxes) ** (1 / 3))
+    coarse = _rounded(min(side / 2.5, _PILOT_SIDE))
+    count = _visible(survey(scene, coarse), kind).count
+    return _rounded(min(side, coarse * (most_cells(scene, kind) / max(count, 1)) ** (1 / _GROWTH)))
+
+
+def bake_volume(
+    scene: VolumeScene[Any, Any], kind: type[BakedVolume], side: int | None, progress: Progress
+) -> tuple[BakedVolume, Tensor]:
+    """The volume, and its rows as floats."""
+    progress(Status("surveying", 0))
+    most = MAX_CELLS if side else _ALLOWANCE * most_cells(scene, kind)
+    side = side or suitable_side(scene, kind)
+    sightings = survey(scene, side)
+    cells = _visible(sightings, kind, most)
+    progress(Status("surveying", 1, f"{side} voxels across"))
+    if not cells.count:
+        raise RayloomError("the scene shows nothing to its own cameras, so there is nothing to bake; train it longer")
+    rows, done = torch.empty(cells.count, kind.width, dtype=devices.compact_float(scene.device), device=scene.device), 0
+    for part in project(scene.field, cells, sightings, kind.encoded, on_corners=kind.interpolated):
+        rows[done : done + len(part)] = part
+        done += len(part)
+        progress(Status("averaging", done / len(rows), f"{done / 1e6:.1f} million voxels"))
+    sky = sky_picture(scene.field, 2 * side if scene.space.sky else 0, scene.device)
+    return kind(cells, rows.round().byte(), sky), rows

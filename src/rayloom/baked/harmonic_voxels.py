@@ -1,0 +1,81 @@
+"""Voxels of one density and one view-dependent colour each: the sigmoid of nine spherical harmonics.
+
+A row is 32 bytes: red, green and blue for harmonics 1 to 8 and then for the constant one, a spare, the density, and
+three more spares. Tuning holds the same values as floats.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.baked.walking import Form, Table, density_of, density_slope
+from rayloom.compute.language import Vector, accumulate, exp, function, section, spread, to_float, vector
+from rayloom.geometry.harmonics import harmonics
+
+FUNCTIONS, WIDTH = 9, 32
+CONSTANT_HARMONIC = 0.28209479
+RATES = np.array([8.0] * 24 + [8.0] * 4 + [16.0] * 4)
+
+_ZERO, _HARMONIC_STEP, _CONSTANT_STEP = 128.0, 0.05, 0.05
+_CONSTANT, _DENSITY = slice(24, 27), 28
+
+
+def encoded(density: Tensor, coefficients: Tensor) -> Tensor:
+    """Rows, as floats, from the density (voxels,) in bytes and the `coefficients` (voxels, 9, 3)."""
+    rows = density.new_full((len(density), WIDTH), _ZERO)
+    rows[:, :24].add_(coefficients[:, 1:].flatten(1), alpha=1 / _HARMONIC_STEP)
+    rows[:, _CONSTANT].add_(coefficients[:, 0], alpha=CONSTANT_HARMONIC / _CONSTANT_STEP)
+    rows[:, _DENSITY] = density
+    return rows.clamp_(0, 255)
+
+
+def decoded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The density for each voxel's length, and the coefficients."""
+    constant = (rows[:, None, _CONSTANT] - _ZERO) * (_CONSTANT_STEP / CONSTANT_HARMONIC)
+    others = (rows[:, :24].view(-1, 8, 3) - _ZERO) * _HARMONIC_STEP
+    return density_of.source(rows[:, _DENSITY].float()), torch.cat([constant, others], 1)
+
+
+@function
+def basis(form: Form, direction: Vector) -> Vector:
+    """Each harmonic, once for each channel."""
+    first = section(harmonics(direction), 1, 8) * _HARMONIC_STEP
+    return spread(first, vector(first, first, first))
+
+
+@function
+def fetch(form: Form, row: int, basis: Vector) -> tuple[float, Vector]:
+    values = to_float(form.rows[row])
+    terms = (section(values, 0, 24) - _ZERO) * basis
+    terms12 = section(terms, 0, 12) + section(terms, 12, 12)
+    terms6 = section(terms12, 0, 6) + section(terms12, 6, 6)
+    logits = section(terms6, 0, 3) + section(terms6, 3, 3) + (section(values, 24, 3) - _ZERO) * _CONSTANT_STEP
+    return density_of(values[_DENSITY]), 1.0 / (1.0 + exp(-logits))
+
+
+@function
+def push(
+    form: Form,
+    row: int,
+    basis: Vector,
+    density: float,
+    colour: Vector,
+    d_density: float,
+    d_colour: Vector,
+    table: Table,
+) -> None:
+    d_logits = d_colour * colour * (1.0 - colour)
+    fourfold, d_byte = vector(d_logits, d_logits, d_logits, d_logits), d_density * density_slope(density)
+    d_row = vector(vector(fourfold, fourfold) * basis, d_logits * _CONSTANT_STEP, 0.0, d_byte, 0.0, 0.0, 0.0)
+    accumulate(table.gradient, row, d_row)
+    table.touched[row] = 1
+
+
+@function
+def finish(form: Form, colour: Vector, direction: Vector) -> Vector:
+    return colour
+
+
+@function
+def widen(colour: Vector) -> Vector:
+    return colour

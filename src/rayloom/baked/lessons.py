@@ -1,0 +1,200 @@
+"""What a baked volume is tuned against: the photographs, or the field that it came from.
+
+Rays come in whole tiles, whose voxels are then in the cache.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import max_pool2d
+
+from rayloom.baked.volume import Finisher
+from rayloom.compute import devices
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import (
+    Buffer,
+    arange,
+    dot,
+    minimum,
+    normalised,
+    sqrt,
+    to_float,
+    to_int,
+    total,
+    uniform,
+    vector,
+)
+from rayloom.geometry.level import distances
+from rayloom.geometry.rays import CameraTable, Rays, aim
+from rayloom.scene.protocols import Pixels
+from rayloom.scene.scene import Adjustments, Scene
+from rayloom.training.batches import (
+    LOSS_SCALE,
+    OTHER_STREAMS,
+    Source,
+    Targets,
+    aim_at_target,
+    compare,
+    draw_tile,
+    remember_errors,
+)
+from rayloom.training.corrections import Corrections
+from rayloom.training.photos import TILE, Layout, Photos, tile_corner
+from rayloom.volume.compositing import Blend
+
+TILE_RAYS = TILE * TILE
+
+_SHUFFLE = 27  # a tile remembers the errors of its last rays, so those are spread over it
+_NEIGHBOURS, _FARTHEST_SHARE = 4, 0.5
+_LEAST_TOLERANCE, _USUAL_ERRORS = 0.12, 2.5
+_NEW_VIEWS = 4  # for each camera, as far as the count of different rays goes
+_FIRST_ERROR, _FAINT = 0.05, 0.01
+
+
+class Part(NamedTuple):
+    """Some of a batch's rays, which one CPU thread takes from start to end."""
+
+    first: int
+    rays: Rays
+    targets: Targets
+    finisher: Finisher
+
+
+class Lessons(Protocol):
+    pixels: int  # how many different rays there are to learn from
+
+    def prepare(self, rays: Rays, targets: Targets, seed: Tensor) -> None:
+        """Before each step, outside its graph."""
+
+    def draw(self, part: Part, seed: Tensor) -> None: ...
+
+    def compare(self, part: Part) -> None:
+        """Fills the finisher's `d_pixels`, and the targets' `tally`."""
+
+    def remember(self, part: Part) -> None: ...
+
+
+@kernel
+def draw_tiles(ray: int, first: int, source: Source, seed: Buffer, rays: Rays, targets: Targets) -> None:
+    key = (first + ray) // TILE_RAYS
+    chance = uniform(seed[0], key, arange(OTHER_STREAMS))
+    view, tile, _, weight = draw_tile(source, seed[0], key, key, chance[0])
+    corner, extent = tile_corner(source.layout, view, tile)
+    place = (ray * _SHUFFLE + to_int(chance[1] * to_float(TILE_RAYS))) % TILE_RAYS
+    aim_at_target(
+        source, targets, rays, ray, view, tile, corner + minimum(vector(place % TILE, place // TILE), extent - 1)
+    )
+    targets.backdrop[ray], targets.tally[ray] = uniform(~seed[0], first + ray, arange(3)), vector(weight, 0.0)
+
+
+class Photographs:
+    """With the exposures and poses that the field's training found, and its wariness of passers-by."""
+
+    def __init__(self, photos: Photos, teacher: Scene, corrections: Adjustments | None) -> None:
+        self.source, self.pixels = Source.of(photos, teacher.space), int(photos.covered.sum()) * TILE_RAYS
+        self.source.errors.masked_fill_(~photos.covered, 0)
+        if corrections is not None:
+            Corrections(self.source, exposure=0, poses=0).adopt(corrections)
+        self.source.suspicion.tolerance.fill_(_LEAST_TOLERANCE)
+
+    def prepare(self, rays: Rays, targets: Targets, seed: Tensor) -> None:
+        """Photographs are drawn within the step."""
+
+    def draw(self, part: Part, seed: Tensor) -> None:
+        draw_tiles(len(part.rays.origin), part.first, self.source, seed, part.rays, part.targets)
+
+    def compare(self, part: Part) -> None:
+        compare(len(part.rays.origin), self.source, part.targets, part.finisher.pixels, part.finisher.d_pixels)
+
+    def remember(self, part: Part) -> None:
+        remember_errors(len(part.rays.origin), self.source, part.targets)
+
+
+class _Views(NamedTuple):
+    """As much of a `Source` as drawing a tile takes."""
+
+    cameras: CameraTable
+    layout: Layout
+    views: int
+    errors: Buffer
+    neighbours: Buffer
+
+
+@kernel
+def draw_new_views(ray: int, source: _Views, seed: Buffer, rays: Rays, targets: Targets) -> None:
+    """A tile of a training camera that has moved a little towards a neighbour, and by part of a pixel."""
+    key, cameras = ray // TILE_RAYS, source.cameras
+    chance = uniform(seed[0], key, arange(OTHER_STREAMS))
+    view, tile, _, weight = draw_tile(source, seed[0], key, key, chance[0])
+    corner = tile_corner(source.layout, view, tile)[0] + vector(chance[1], chance[2]) - 0.5
+    aim(rays, ray, cameras, view, corner + vector(ray % TILE, ray // TILE % TILE))
+    neighbour, origin = source.neighbours[view, to_int(chance[3] * to_float(_NEIGHBOURS))], cameras.position[view]
+    # The rays turn with the move, so that the tile still shows about the same part of the inner box.
+    shift = chance[4] * _FARTHEST_SHARE * (cameras.position[neighbour] - origin)
+    direction = normalised(max(sqrt(dot(origin, origin)), 1.0) * rays.direction[ray] - shift)
+    rays.origin[ray], rays.direction[ray] = origin + shift, direction
+    targets.tile[ray], targets.tally[ray] = source.layout.first_tile[view] + tile, vector(weight, 0.0)
+
+
+@kernel
+def compare_renderings(ray: int, first: int, wanted: Pixels, pixels: Pixels, d_pixels: Blend, targets: Targets) -> None:
+    """The squared error, in the mean over backdrops from black to white."""
+    light = pixels.transmittance[ray] - wanted.transmittance[first + ray]
+    error = pixels.colour[ray] - wanted.colour[first + ray] + 0.5 * light
+    d_pixels.colour[ray] = LOSS_SCALE * error
+    d_pixels.transmittance[ray] = LOSS_SCALE * (0.5 * total(error) + 0.25 * light)
+    targets.error[ray] = dot(error, error) / 3.0
+    targets.tally[ray, 1] = targets.tally[ray, 0] * targets.error[ray]
+
+
+@kernel
+def remember_tiles(tile: int, targets: Targets, squares: Buffer, errors: Buffer) -> None:
+    errors[targets.tile[tile * TILE_RAYS]] = sqrt(total(squares[tile]) / to_float(TILE_RAYS))
+
+
+def _nearest(positions: Sequence[np.ndarray]) -> Tensor:
+    """(cameras, _NEIGHBOURS). With too few cameras, some are their own neighbours."""
+    places = np.array(positions)
+    orders = (distances(part, places).argsort(1) for part in np.array_split(places, len(places) // 256 + 1))
+    return torch.from_numpy(np.concatenate([o.take(range(1, _NEIGHBOURS + 1), 1, mode="wrap") for o in orders])).int()
+
+
+class Renderings:
+    """Every ray is new, so there is nothing to learn by heart."""
+
+    def __init__(self, teacher: Scene) -> None:
+        self.teacher, cameras, device = teacher, teacher.history.cameras, teacher.device
+        layout, neighbours = Layout.of(cameras, device), _nearest([camera.position for camera in cameras]).to(device)
+        errors = self._first_errors(layout).to(devices.compact_float(device))
+        self._views = _Views(CameraTable.of(cameras, teacher.space, device), layout, len(cameras), errors, neighbours)
+        self.pixels = _NEW_VIEWS * int((errors > 0).sum()) * TILE_RAYS
+        self._wanted: Pixels | None = None
+
+    def _first_errors(self, layout: Layout) -> Tensor:
+        """Tiles that show nothing are hardly drawn."""
+        if self.teacher.space.sky:
+            return torch.full((int(layout.tiles.prod(1).sum()),), _FIRST_ERROR, device=self.teacher.device)
+        sketches = zip(self.teacher.history.cameras, layout.tiles.tolist(), strict=True)
+        opacities = (self.teacher.render(camera.resized(*tiles)).opacity[None] for camera, tiles in sketches)
+        return _FIRST_ERROR * (torch.cat([max_pool2d(each, 3, 1, 1).flatten() for each in opacities]) > _FAINT)
+
+    def prepare(self, rays: Rays, targets: Targets, seed: Tensor) -> None:
+        draw_new_views(len(rays.origin), self._views, seed, rays, targets)
+        seen = self.teacher.trace(rays)
+        self._wanted = self._wanted or seen
+        for buffer, column in zip(self._wanted, seen, strict=True):
+            buffer.copy_(column)
+
+    def draw(self, part: Part, seed: Tensor) -> None:
+        """`prepare` has drawn the rays."""
+
+    def compare(self, part: Part) -> None:
+        pixels, d_pixels = part.finisher.pixels, part.finisher.d_pixels
+        compare_renderings(len(part.rays.origin), part.first, self._wanted, pixels, d_pixels, part.targets)
+
+    def remember(self, part: Part) -> None:
+        squares = part.targets.error.view(-1, TILE_RAYS)
+        remember_tiles(len(squares), part.targets, squares, self._views.errors)

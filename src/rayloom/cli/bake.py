@@ -1,0 +1,40 @@
+"""The command that bakes a model."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+import rayloom
+from rayloom.cli.options import PATH, device_option, force_option, json_option, report, settings_option
+from rayloom.progress import progress_bars
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, metavar="MODEL", help="The model file to write.")
+@click.option("--as", "form", default="snerg", show_default=True, metavar="FORM", help="Or nerftree, or plenoctree.")
+@click.option("--capture", type=PATH, help="Tune against these photographs, which is better than against the model.")
+@click.option("--seconds", type=float, metavar="S", help="Tune for S seconds.  [default: as suits]")
+@click.option("--steps", type=int, metavar="N", help="Tune for N steps instead.")
+@settings_option
+@device_option
+@force_option
+@json_option
+def bake(model: Path, output: Path, device: str | None, as_json: bool, **options: Any) -> None:
+    """Cache a model in sparse voxels, so that it renders in real time."""
+    began = time.perf_counter()
+    with progress_bars() as progress:
+        baked = rayloom.bake(rayloom.load(model, device=device), output=output, progress=progress, **options)
+    result = {
+        "form": baked.history.method,
+        "resolution": baked.field.cells.side,
+        "voxels": baked.field.cells.count,
+        "megabytes": output.stat().st_size / 1e6,
+        "steps": baked.history.steps,
+        "seconds": baked.history.seconds,
+        "total_seconds": time.perf_counter() - began,
+    }
+    text = "{form}, {resolution} voxels across, {megabytes:.0f} MB, in {total_seconds:.1f} s"
+    report(result, as_json, f"{output}: {text.format(**result)}")

@@ -1,0 +1,192 @@
+"""Baking trained fields: quality floors, the papers' checks, files and mistakes."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import rayloom
+from rayloom.baked import baking, tuning
+from rayloom.baked.lessons import Renderings
+from rayloom.baked.snerg import Snerg
+from rayloom.baked.survey import survey
+from rayloom.cli.main import run
+from rayloom.compute import graphs
+from rayloom.geometry.rays import camera_rays
+from rayloom.scene import model_file
+from rayloom.scene.scene import Scene
+from rayloom.synthetic import faults
+from rayloom.training.optimiser import Optimiser
+from rayloom.volume.marcher import Marcher
+
+FORMS = ["snerg", "nerftree", "plenoctree"]
+
+
+def psnr(scene, capture):
+    return rayloom.evaluate(scene, capture).psnr
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_is_about_as_good_as_its_field_and_tuning_keeps_its_shape(form, baked, trained, still_life):
+    untuned, tuned = rayloom.bake(trained, form, steps=0), baked(form)
+    print(psnr(trained, still_life), psnr(tuned, still_life), psnr(untuned, still_life))
+    assert psnr(tuned, still_life) > max(psnr(trained, still_life) - 0.5, psnr(untuned, still_life) + 0.3)
+    assert tuned.field.cells.count == pytest.approx(untuned.field.cells.count, rel=0.01)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_unbounded_scenes_bake_with_their_outer_boxes_and_sky(form, baked_outdoors, outdoors, landscape):
+    scene = baked_outdoors(form)
+    print(psnr(outdoors, landscape), psnr(scene, landscape))
+    assert psnr(scene, landscape) > psnr(outdoors, landscape) - 1
+    camera = landscape.held_out[0].camera
+    inner = scene.render(camera, crop=rayloom.Box(scene.space.centre, [2 * scene.space.radius] * 3))
+    assert scene.render(camera).opacity.min() == 1 and inner.opacity.mean() < 0.9
+
+
+def test_without_a_capture_tuning_follows_the_field(trained, still_life):
+    cameras = [view.camera for view in still_life.held_out]
+
+    def error(scene):
+        return np.mean([float((scene.render(c).rgb - trained.render(c).rgb).square().mean()) for c in cameras])
+
+    tuned = rayloom.bake(trained, steps=60)
+    print(psnr(tuned, still_life), error(tuned), error(rayloom.bake(trained, steps=0)))
+    assert error(tuned) < 0.6 * error(rayloom.bake(trained, steps=0))
+    assert psnr(tuned, still_life) > psnr(trained, still_life) - 1
+
+
+def test_only_what_the_cameras_see_is_kept(baked, trained):
+    kept = baked("nerftree").field.cells
+    assert kept.count < 0.7 * survey(trained, kept.side).cells.count
+
+
+def test_harmonics_keep_the_colour_that_changes_with_the_view(trained, still_life):
+    scene, camera = rayloom.bake(trained, "nerftree", steps=0), still_life.held_out[0].camera
+    wanted, shiny = trained.render(camera).rgb, scene.render(camera).rgb
+    scene.field.rows[:, :24] = 128
+    assert (shiny - wanted).square().mean() < 0.8 * (scene.render(camera).rgb - wanted).square().mean()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_frame_is_one_kernel_and_no_call_of_the_fields_networks(form, baked, still_life):
+    scene, camera = baked(form), still_life.cameras[0]
+    scene.render(camera)
+    assert len(graphs.Graph(lambda: scene.render(camera)).launches) == 1
+
+
+def test_snergs_last_stage_changes_only_the_tiny_network_and_lowers_the_error(trained):
+    volume, rows = baking.bake_volume(trained, Snerg, None, lambda status: None)
+    tuner = tuning.stages(volume, rows, Renderings(trained))[-1].start()
+    optimiser, errors = Optimiser(tuner.parameters), []
+    for step in range(40):
+        tuner.plan(0, step % 39)  # the last batch is the first again
+        optimiser.set_rate(0.3)
+        tuner.step()
+        optimiser.step()
+        tuner.after_update()
+        errors.append(tuner.review())
+    assert torch.equal(rows.byte(), volume.rows) and np.mean(errors[-5:]) < 0.95 * np.mean(errors[:2])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_baked_scene_is_a_field_with_depth_and_normals(form, baked, trained, still_life):
+    scene, camera = baked(form), still_life.held_out[0].camera
+    picture, wanted = scene.render(camera, normals=True), trained.render(camera, normals=True)
+    assert (picture.depth - wanted.depth).abs().nanmedian() < 0.02 * scene.space.radius
+    assert (picture.normal * wanted.normal).sum(2)[wanted.depth.isfinite()].median() > 0.6
+    marcher = Marcher(scene.field, scene.space, scene.device, resolution=16, step=0.5 / scene.field.cells.side)
+    rays = camera_rays(camera, "cpu", scene.space)
+    assert (marcher.trace(rays).colour - scene.trace(rays).colour).abs().mean() < 0.01
+
+
+def test_a_baked_scene_bakes_into_another_form(baked_outdoors, landscape):
+    first = baked_outdoors("nerftree")
+    assert psnr(rayloom.bake(first, steps=30), landscape) > psnr(first, landscape) - 1.5
+
+
+def test_tuning_keeps_the_corrections_that_training_found(landscape, tmp_path):
+    drifting = faults.with_drifting_exposure(landscape, tmp_path)
+    rayloom.train(drifting, steps=1000, output=tmp_path / "a.rayloom", device="cpu")
+    scene = rayloom.load(tmp_path / "a.rayloom", device="cpu")
+    corrected = psnr(rayloom.bake(scene, capture=drifting, steps=60), landscape)
+    scene.history.corrections = None
+    uncorrected = psnr(rayloom.bake(scene, capture=drifting, steps=60), landscape)
+    print(psnr(scene, landscape), corrected, uncorrected)
+    assert corrected > max(uncorrected + 0.5, psnr(scene, landscape) - 1)
+
+
+def test_held_out_photographs_are_never_read_and_sizes_follow_the_model(still_life, tmp_path):
+    whole = dataclasses.replace(still_life, views=tuple(still_life.training))
+    scene = rayloom.train(whole, hold_out=4, downscale=2, steps=200, device="cpu")
+    held_out = {view.name for view in whole.holding_out(4).held_out}
+    views = [dataclasses.replace(v, image=tmp_path / "gone.png") if v.name in held_out else v for v in whole.views]
+    result = rayloom.bake(scene, capture=dataclasses.replace(whole, views=tuple(views)), steps=5)
+    assert rayloom.evaluate(result, whole, downscale=2).views == len(held_out)
+
+
+def test_too_many_voxels_give_a_lower_resolution(trained, baked, monkeypatch):
+    usual = baked("nerftree").field.cells
+    monkeypatch.setattr(baking, "most_cells", lambda scene, kind: usual.count / 3)
+    cells = rayloom.bake(trained, "nerftree", steps=0).field.cells
+    assert cells.side < usual.side and usual.count / 6 < cells.count < usual.count / 2.5
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_saved_scene_opens_unchanged(form, baked_outdoors, landscape, tmp_path):
+    scene, camera = baked_outdoors(form), landscape.cameras[0]
+    scene.save(tmp_path / "a")
+    assert torch.equal(rayloom.load(tmp_path / "a", device="cpu").render(camera).rgb, scene.render(camera).rgb)
+    assert rayloom.info(tmp_path / "a")["method"] == form
+
+
+@pytest.mark.parametrize("name", ["blocks", "masks", "rows", "sky", "weights"])
+@pytest.mark.parametrize("change", [lambda tensor: tensor[1:], lambda tensor: tensor.flatten()[0]])
+def test_tensors_that_do_not_fit_are_refused(name, change, baked_outdoors, tmp_path):
+    description, tensors = baked_outdoors("snerg").contents()
+    model_file.write(tmp_path / "a", model_file.Contents(description, tensors | {name: change(tensors[name])}))
+    with pytest.raises(rayloom.RayloomError, match="is damaged"):
+        rayloom.load(tmp_path / "a")
+
+
+def test_the_command_bakes_and_keeps_what_exists(model, still_life, tmp_path, capsys):
+    line = ["bake", str(model), "-o", str(tmp_path / "b"), "--as", "nerftree", "--set", "resolution=64", "--json"]
+    assert run([*line, "--capture", str(still_life.source), "--seconds", "0.2"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["form"] == "nerftree" and result["resolution"] == 64 and result["steps"] > 0
+    assert run(line) == 2 and "already exists" in capsys.readouterr().err
+
+
+class Flat(Scene):
+    trace = normals = tensors = None
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"form": "mesh"}, "no baked form"),
+        ({"settings": {"resolution": 100}}, "multiple of 16"),
+        ({"settings": {"rate": 1}}, "no setting"),
+        ({"seconds": -1}, "-1"),
+        ({"seconds": 1, "steps": 1}, "only one"),
+    ],
+)
+def test_mistakes_are_named(trained, options, cause):
+    with pytest.raises(rayloom.RayloomError, match=cause):
+        rayloom.bake(trained, **options)
+
+
+def test_what_cannot_be_baked_is_refused(trained, outdoors, landscape, monkeypatch):
+    with pytest.raises(rayloom.RayloomError, match="no field to bake"):
+        rayloom.bake(Flat(trained.space, trained.history, trained.device))
+    with pytest.raises(rayloom.RayloomError, match="other photographs"):
+        rayloom.bake(trained, capture=landscape)
+    with pytest.raises(rayloom.RayloomError, match="too high"):
+        rayloom.bake(outdoors, settings={"resolution": 2048})
+    with pytest.raises(rayloom.RayloomError, match="is a baked form"):
+        rayloom.train(landscape, method="snerg")
+    monkeypatch.setattr(trained.field, "density", lambda positions: positions.new_zeros(len(positions)))
+    with pytest.raises(rayloom.RayloomError, match="nothing to bake"):
+        rayloom.bake(trained)
