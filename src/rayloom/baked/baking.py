@@ -32,9 +32,9 @@ from rayloom.volume.volume_scene import VolumeScene
 
 MAX_CELLS = 2**26
 
-_CORNER_DETAIL, _VOXEL_DETAIL = 1.0, 1.5  # voxels for each pixel; interpolation needs fewer
-_LEAST_SIDE, _PILOT_SIDE = 64, 224
-_GROWTH, _ALLOWANCE = 2.6, 1.15  # visible voxels grow with this power of the side: faster than a thin surface's
+_CORNER_DETAIL, _VOXEL_DETAIL = 2.0, 3.0  # voxels for each pixel; interpolation needs fewer
+_LEAST_SIDE, _COARSE_SIDE = 64, 192
+_GROWTH, _ALLOWANCE = 2.6, 1.1  # visible voxels grow with this power of the side: faster than a thin surface's
 _USUAL_BLOCK_PLACES = 2**25
 
 
@@ -70,21 +70,26 @@ def _visible(sightings: Sightings, kind: type[BakedVolume], most: float = math.i
 def most_cells(scene: VolumeScene[Any, Any], kind: type[BakedVolume]) -> float:
     """What the device can tune in its time. An atlas must also make a web page of a bearable size."""
     if kind.interpolated:
-        return 3.5e6 if scene.space.boxes == 1 else 9e6
-    return 16e6 if devices.is_gpu(scene.device) else 9e6
+        return 4e6 if scene.space.boxes == 1 else 10e6
+    return 16e6 if devices.is_gpu(scene.device) else 7e6
 
 
 def _rounded(side: float) -> int:
     return SIDE_MULTIPLE * max(int(side / SIDE_MULTIPLE), _LEAST_SIDE // SIDE_MULTIPLE)
 
 
-def suitable_side(scene: VolumeScene[Any, Any], kind: type[BakedVolume]) -> int:
-    """About a voxel for each pixel, unless a coarse survey shows that those would be too many."""
+def _finest_side(scene: VolumeScene[Any, Any], kind: type[BakedVolume]) -> float:
+    """Finer voxels would add nothing that a photograph could show."""
     side = pixels_across(scene.space, scene.history.cameras) * (_CORNER_DETAIL if kind.interpolated else _VOXEL_DETAIL)
-    side = min(side, MAX_SIDE, BLOCK * (_USUAL_BLOCK_PLACES / scene.space.boxes) ** (1 / 3))
-    coarse = _rounded(min(side / 2.5, _PILOT_SIDE))
-    count = _visible(survey(scene, coarse), kind).count
-    return _rounded(min(side, coarse * (most_cells(scene, kind) / max(count, 1)) ** (1 / _GROWTH)))
+    return min(side, MAX_SIDE, BLOCK * (_USUAL_BLOCK_PLACES / scene.space.boxes) ** (1 / 3))
+
+
+def _survey(scene: VolumeScene[Any, Any], kind: type[BakedVolume], side: int | None) -> Sightings:
+    """A coarse one comes first, which tells how fine the voxels can be before they are too many."""
+    finest = side or _finest_side(scene, kind)
+    coarse = survey(scene, _rounded(min(finest / 2, _COARSE_SIDE)))
+    affordable = coarse.cells.side * (most_cells(scene, kind) / max(_visible(coarse, kind).count, 1)) ** (1 / _GROWTH)
+    return survey(scene, side or _rounded(min(finest, affordable)), coarse)
 
 
 def bake_volume(
@@ -92,17 +97,15 @@ def bake_volume(
 ) -> tuple[BakedVolume, Tensor]:
     """The volume, and its rows as floats."""
     progress(Status("surveying", 0))
-    most = MAX_CELLS if side else _ALLOWANCE * most_cells(scene, kind)
-    side = side or suitable_side(scene, kind)
-    sightings = survey(scene, side)
-    cells = _visible(sightings, kind, most)
-    progress(Status("surveying", 1, f"{side} voxels across"))
+    sightings = _survey(scene, kind, side)
+    cells = _visible(sightings, kind, MAX_CELLS if side else _ALLOWANCE * most_cells(scene, kind))
+    progress(Status("surveying", 1, f"{cells.side} voxels across"))
     if not cells.count:
         raise RayloomError("the scene shows nothing to its own cameras, so there is nothing to bake; train it longer")
-    rows, done = torch.empty(cells.count, kind.width, dtype=devices.compact_float(scene.device), device=scene.device), 0
+    rows, done = devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(scene.device), device=scene.device), 0
     for part in project(scene.field, cells, sightings, kind.encoded, on_corners=kind.interpolated):
         rows[done : done + len(part)] = part
         done += len(part)
         progress(Status("averaging", done / len(rows), f"{done / 1e6:.1f} million voxels"))
-    sky = sky_picture(scene.field, 2 * side if scene.space.sky else 0, scene.device)
+    sky = sky_picture(scene.field, 2 * cells.side if scene.space.sky else 0, scene.device)
     return kind(cells, rows.round().byte(), sky), rows

@@ -235,7 +235,7 @@ class Snerg(BakedVolume):
         return Atlas(self.lattice, self.sky, rows, self._links, _through_links, halves, (window,), columns)
 
     def _finished_form(self) -> Atlas:
-        atlas = self.rows.new_empty(len(self._links), CHANNELS)
+        atlas = devices.large_zeros(len(self._links), CHANNELS, dtype=torch.uint8, device=self.device)
         fill_atlas(len(atlas), self._links, self.rows, atlas)
         return self.form_over(atlas)._replace(rows=None, slots=atlas, pair=_in_atlas)
 

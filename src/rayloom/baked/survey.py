@@ -31,6 +31,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rays import CameraTable, pixel_ray
 from rayloom.scene.protocols import Pixels
 from rayloom.training.bounds import pixels_across
+from rayloom.volume.occupancy import grown
 from rayloom.volume.volume_scene import VolumeScene
 
 # A voxel's notes: its density, the largest weight that it had in any ray, and sums of weight and weighted direction.
@@ -40,6 +41,7 @@ LEAST_WEIGHT = 0.01
 
 _APPROACHES, _OPEN, _LOOK_BACK = 3, 0.2, 6.0
 _FAINTEST = 0.004  # of the density for each voxel's length
+_SLACK = 1  # coarse voxels
 _DENSEST = 1e4
 _RAYS_PER_VOXEL = 0.4  # along each side of its picture, when a hundred cameras look
 _USUAL_VIEWS, _MOST_VIEWS = 100, 400
@@ -126,9 +128,9 @@ def look_back(block: int, probe: _Probe, places: Buffer) -> None:
         row += 1
 
 
-def _dense_cells(scene: VolumeScene[Any, Any], side: int) -> tuple[Cells, Tensor]:
+def _dense_cells(scene: VolumeScene[Any, Any], candidates: Cells) -> tuple[Cells, Tensor]:
     """The voxels with any density to speak of, and that density for each voxel's length."""
-    candidates = Cells.filling(blocks_touching(scene.sampler.occupied(), side))
+    side = candidates.side
     at_once, masks, found = 2**18 if devices.is_gpu(scene.device) else 2**12, [], []
     for first in range(0, max(len(candidates.masks), 1), at_once):
         voxels = candidates.voxels(slice(first, first + at_once))
@@ -150,9 +152,25 @@ def _lookouts(scene: VolumeScene[Any, Any], side: int) -> Sequence[Camera]:
     return [c.resized(math.ceil(c.width * scale), _BAND * math.ceil(c.height * scale / _BAND)) for c in cameras]
 
 
-def survey(scene: VolumeScene[Any, Any], side: int) -> Sightings:
-    cells, density = _dense_cells(scene, side)
-    notes = torch.zeros(cells.count, NOTES, dtype=devices.compact_float(scene.device), device=scene.device)
+def _unburied(coarse: Sightings) -> Tensor:
+    """(boxes, x, y, z), false for voxels well inside what no light reached."""
+    cells = coarse.cells
+    buried = cells.sifted(coarse.notes[:, LARGEST_WEIGHT] == 0)
+    open_ = torch.ones(cells.boxes, *[cells.side] * 3, dtype=torch.bool, device=cells.device)
+    open_.index_put_(tuple(buried.voxels().T), open_.new_zeros(1))
+    reached = torch.zeros_like(open_).index_put_(tuple(cells.sifted(coarse.notes[:, LARGEST_WEIGHT] > 0).voxels().T), open_.new_ones(1))
+    for _ in range(_SLACK):
+        grown(reached)
+    return open_ | reached
+
+
+def survey(scene: VolumeScene[Any, Any], side: int, coarse: Sightings | None = None) -> Sightings:
+    """A `coarse` survey spares it the insides of things, which in a real scene are most of the occupied cells."""
+    blocks = blocks_touching(scene.sampler.occupied(), side)
+    if coarse is not None:
+        blocks &= blocks_touching(_unburied(coarse), side)
+    cells, density = _dense_cells(scene, Cells.filling(blocks))
+    notes = devices.large_zeros(cells.count, NOTES, dtype=devices.compact_float(scene.device), device=scene.device)
     notes[:, DENSITY] = density
     probe = _Probe(cells.lattice(), notes, notes.new_zeros(len(cells.masks) * _APPROACHES, 3))
     for view, camera in enumerate(_lookouts(scene, side)):

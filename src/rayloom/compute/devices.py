@@ -4,6 +4,7 @@ import importlib.util
 import platform
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -85,6 +86,13 @@ def compact_float(device: torch.device) -> torch.dtype:
 def gradient_float(device: torch.device) -> torch.dtype:
     """The narrowest type that `accumulate` can add to."""
     return torch.float32 if is_gpu(device) else compact_float(device)
+
+
+def large_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For a table that is read at random. NumPy, unlike PyTorch, asks for huge pages, whose addresses a CPU can cache."""
+    if is_gpu(device):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))
 
 
 def wait(device: torch.device) -> None:
