@@ -61,12 +61,14 @@ def outdoors(landscape):
 @pytest.fixture(scope="session")
 def baked(trained, still_life):
     """A function from a form's name to the still life in that form."""
-    return functools.cache(lambda form: rayloom.bake(trained, form, capture=still_life, steps=60))
+    return functools.cache(lambda form: rayloom.bake(trained, form, capture=still_life, steps=40))
 
 
 @pytest.fixture(scope="session")
 def baked_outdoors(outdoors, landscape):
-    return functools.cache(lambda form: rayloom.bake(outdoors, form, capture=landscape, steps=60))
+    return functools.cache(
+        lambda form: rayloom.bake(outdoors, form, capture=landscape, steps=40, settings={"resolution": 128})
+    )
 
 
 @pytest.fixture(scope="session")

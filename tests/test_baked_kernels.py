@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rayloom import Box, Camera, nn
 from rayloom.baked import harmonic_voxels, sky
 from rayloom.baked.baking import corners_of
-from rayloom.baked.cells import Cells, blocks_touching, masks_of
+from rayloom.baked.cells import Cells, masks_of
 from rayloom.baked.deferred import NETWORK
 from rayloom.baked.nerftree import NerfTree
 from rayloom.baked.plenoctree import PlenOctree
@@ -21,7 +21,7 @@ from rayloom.geometry.rays import Rays, camera_rays
 from rayloom.geometry.space import Space
 from rayloom.scene.scene import History, Scene
 from rayloom.training.optimiser import Optimiser, Parameter
-from rayloom.volume.occupancy import outside_smaller_boxes
+from rayloom.volume.occupancy import outside_smaller_boxes, resampled
 
 SIDE = 48  # no power of two, so an octree is larger than its box
 
@@ -182,7 +182,7 @@ def test_every_occupied_place_lies_in_a_candidate_block(coarse, side, seed):
     generator = torch.Generator().manual_seed(seed)
     points, cells = torch.rand(5, 3, generator=generator), torch.zeros(1, coarse, coarse, coarse, dtype=torch.bool)
     cells[0, *(points * coarse).long().T] = True
-    blocks = blocks_touching(cells, side)
+    blocks = resampled(cells, side // 4)
     assert blocks[0, *(points * side / 4).long().T].all() and blocks.sum() <= 5 * (side / 4 / coarse + 2) ** 3
 
 

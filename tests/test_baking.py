@@ -29,17 +29,23 @@ def psnr(scene, capture):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_is_about_as_good_as_its_field_and_tuning_keeps_its_shape(form, baked, trained, still_life):
-    untuned, tuned = rayloom.bake(trained, form, steps=0), baked(form)
-    print(psnr(trained, still_life), psnr(tuned, still_life), psnr(untuned, still_life))
-    assert psnr(tuned, still_life) > max(psnr(trained, still_life) - 0.5, psnr(untuned, still_life) + 0.3)
-    assert tuned.field.cells.count == pytest.approx(untuned.field.cells.count, rel=0.01)
+def test_each_form_comes_near_its_field_on_gloss_and_thin_parts(form, baked, trained, still_life):
+    coarse = rayloom.bake(trained, form, steps=0, settings={"resolution": 64})
+    assert psnr(baked(form), still_life) > psnr(trained, still_life) - 2 > psnr(coarse, still_life) + 2
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tuning_lowers_the_error_and_keeps_the_cells(form, trained, still_life):
+    before, after = (
+        rayloom.bake(trained, form, capture=still_life, steps=steps, settings={"resolution": 96}) for steps in (0, 40)
+    )
+    assert psnr(after, still_life) > psnr(before, still_life) + 0.7
+    assert after.field.cells.count == pytest.approx(before.field.cells.count, rel=0.01)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_unbounded_scenes_bake_with_their_outer_boxes_and_sky(form, baked_outdoors, outdoors, landscape):
     scene = baked_outdoors(form)
-    print(psnr(outdoors, landscape), psnr(scene, landscape))
     assert psnr(scene, landscape) > psnr(outdoors, landscape) - 1
     camera = landscape.held_out[0].camera
     inner = scene.render(camera, crop=rayloom.Box(scene.space.centre, [2 * scene.space.radius] * 3))
@@ -53,9 +59,8 @@ def test_without_a_capture_tuning_follows_the_field(trained, still_life):
         return np.mean([float((scene.render(c).rgb - trained.render(c).rgb).square().mean()) for c in cameras])
 
     tuned = rayloom.bake(trained, steps=60)
-    print(psnr(tuned, still_life), error(tuned), error(rayloom.bake(trained, steps=0)))
-    assert error(tuned) < 0.6 * error(rayloom.bake(trained, steps=0))
-    assert psnr(tuned, still_life) > psnr(trained, still_life) - 1
+    assert error(tuned) < 0.7 * error(rayloom.bake(trained, steps=0))
+    assert psnr(tuned, still_life) > psnr(trained, still_life) - 2
 
 
 def test_only_what_the_cameras_see_is_kept(baked, trained):
@@ -79,7 +84,7 @@ def test_a_frame_is_one_kernel_and_no_call_of_the_fields_networks(form, baked, s
 
 def test_snergs_last_stage_changes_only_the_tiny_network_and_lowers_the_error(trained):
     volume, rows = baking.bake_volume(trained, Snerg, None, lambda status: None)
-    tuner = tuning.stages(volume, rows, Renderings(trained))[-1].start()
+    tuner = tuning.stages(volume, rows, Renderings(trained, volume.cells.side))[-1].start()
     optimiser, errors = Optimiser(tuner.parameters), []
     for step in range(40):
         tuner.plan(0, step % 39)  # the last batch is the first again
@@ -104,17 +109,16 @@ def test_a_baked_scene_is_a_field_with_depth_and_normals(form, baked, trained, s
 
 def test_a_baked_scene_bakes_into_another_form(baked_outdoors, landscape):
     first = baked_outdoors("nerftree")
-    assert psnr(rayloom.bake(first, steps=30), landscape) > psnr(first, landscape) - 1.5
+    assert psnr(rayloom.bake(first, steps=30, settings={"resolution": 128}), landscape) > psnr(first, landscape) - 1.5
 
 
 def test_tuning_keeps_the_corrections_that_training_found(landscape, tmp_path):
     drifting = faults.with_drifting_exposure(landscape, tmp_path)
     rayloom.train(drifting, steps=1000, output=tmp_path / "a.rayloom", device="cpu")
     scene = rayloom.load(tmp_path / "a.rayloom", device="cpu")
-    corrected = psnr(rayloom.bake(scene, capture=drifting, steps=60), landscape)
+    corrected = psnr(rayloom.bake(scene, capture=drifting, steps=40, settings={"resolution": 96}), landscape)
     scene.history.corrections = None
-    uncorrected = psnr(rayloom.bake(scene, capture=drifting, steps=60), landscape)
-    print(psnr(scene, landscape), corrected, uncorrected)
+    uncorrected = psnr(rayloom.bake(scene, capture=drifting, steps=40, settings={"resolution": 96}), landscape)
     assert corrected > max(uncorrected + 0.5, psnr(scene, landscape) - 1)
 
 

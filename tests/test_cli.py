@@ -113,9 +113,12 @@ def test_info(cli, still_life, capsys):
     assert run(["info", str(still_life.source)]) == 0 and "held_out: 4" in capsys.readouterr().out
 
 
-def test_the_demo_leaves_a_model_pictures_and_a_video(cli, tmp_path, monkeypatch):
+def test_the_demo_leaves_models_pictures_a_video_and_a_page(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_SIZE", 48)
     assert cli("demo", "-o", tmp_path, "--seconds", 0.5)["steps"] > 0
+    assert (
+        cli("info", tmp_path / "baked.rayloom")["method"] == "snerg" and (tmp_path / "scene.html").stat().st_size > 1e4
+    )
     assert {path.name for path in tmp_path.iterdir()} == {"capture", "scene.rayloom", "pictures", "orbit.mp4"}
     assert rayloom.load(tmp_path / "scene.rayloom").history.cameras[0].width == 48
 

@@ -7,7 +7,6 @@ import signal
 
 import numpy as np
 import pytest
-import test_meshes
 import torch
 from pretend_gpu import GPU, pretend_gpu
 
@@ -76,7 +75,7 @@ def rehearsal(still_life, landscape, tmp_path_factory):
             options = {"channels": ("rgb", "depth", "normal"), "background": background, "force": True}
             rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
         rehearse_baking(scene, outdoors, still_life, output.parent)
-        test_meshes.rehearse(scene, output.parent)
+        rayloom.export(scene, output.with_name("a.glb"), resolution=32, texture=True, texture_size=256)
     return output, scores, graphs_in_training
 
 

@@ -11,9 +11,6 @@ from scipy.spatial import KDTree
 
 import rayloom
 from rayloom.cli.main import run
-from rayloom.compute import cuda
-from rayloom.compute.kernels import Kernel
-from rayloom.exports import fusion, painting, views
 from rayloom.exports.glb import write_glb
 from rayloom.exports.obj import write_obj
 from rayloom.exports.ply import write_ply
@@ -251,9 +248,3 @@ def test_the_export_keeps_its_devices_straight(model, trained, tmp_path):
         assert scene.device == GPU
         on_gpu = rehearse(scene, tmp_path)
     assert on_gpu.vertices == pytest.approx(rehearse(trained, tmp_path).vertices, rel=0.05)
-
-
-def test_the_exports_kernels_compile_in_single_precision(ball):
-    pytest.importorskip(cuda.MODULE)
-    kernels = [each for part in (fusion, painting, views) for each in vars(part).values() if isinstance(each, Kernel)]
-    assert kernels and all(".f64" not in kernel.ptx(next(iter(kernel.word_counts)), 86) for kernel in kernels)

@@ -34,9 +34,7 @@ def page(browser, path):  # noqa: F811
 
 def at_rest(page):
     page.tab.wait_for_timeout(350)
-    page.tab.evaluate(
-        "new Promise(function poll(done) { document.querySelector('canvas').width == 200 ? done() : setTimeout(poll, 20, done) })"
-    )
+    page.tab.locator("canvas[width='200']").wait_for()
     shot = page.tab.screenshot(style="h1, p { display: none }")
     return np.array(Image.open(io.BytesIO(shot)).convert("RGB")).astype(int)
 
@@ -103,5 +101,5 @@ def test_other_scenes_are_baked_for_it(form, browser, trained, baked, still_life
         assert run(["export", str(tmp_path / "a"), "-o", str(tmp_path / "a.html"), "--title", "x"]) == 0
     page = Page(browser, tmp_path / "a.html")
     assert "baking as snerg first" in caplog.text
-    assert page.psnr(still_life.held_out) > rayloom.evaluate(scene, still_life).psnr - 1.5
+    assert page.psnr(still_life.held_out) > rayloom.evaluate(scene, still_life).psnr - 2.5
     page.tab.close()

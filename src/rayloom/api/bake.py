@@ -33,7 +33,7 @@ from rayloom.volume.volume_scene import VolumeScene
 
 DEFAULT_FORM = next(iter(FORMS))
 
-_WHOLE_SECONDS, _LEAST_SECONDS = {"cpu": 50, "cuda": 5}, {"cpu": 25, "cuda": 2.5}
+_WHOLE_SECONDS, _LEAST_SECONDS = {"cpu": 48, "cuda": 5}, {"cpu": 20, "cuda": 2.5}
 _MOST_PASSES, _SAMPLES_PER_RAY = 6, 3
 
 
@@ -73,12 +73,17 @@ def bake(
             raise RayloomError(f"{output}: is a folder; name a file, such as baked.rayloom")
 
     with threads.exclusive():
-        lessons = Renderings(scene) if capture is None else _photographs(scene, capture, progress)
+        photographs = None if capture is None else _photographs(scene, capture, progress)
         volume, rows = bake_volume(scene, kind, side, progress)
         known = scene.history
         history = History(form, {"resolution": volume.cells.side}, known.cameras, corrections=known.corrections)
         baked = BakedScene(volume, volume, scene.space, history, scene.device)
         if not skipped:
+            lessons: Lessons
+            if photographs:
+                lessons = Photographs(*photographs, scene.space, volume.cells.side)
+            else:
+                lessons = Renderings(scene, volume.cells.side)
             budget = budget or _default_budget(lessons, scene.device, time.perf_counter() - began)
             loop = Loop(baked, stages(volume, rows, lessons), budget)
             loop.run(threading.Event(), lambda: None, lambda status: progress(status._replace(task="tuning")))
@@ -96,7 +101,9 @@ def _default_budget(lessons: Lessons, device: torch.device, elapsed: float) -> B
     return Budget(seconds=max(min(max(_WHOLE_SECONDS[device.type] - elapsed, _LEAST_SECONDS[device.type]), enough), 1))
 
 
-def _photographs(scene: VolumeScene[Any, Any], capture: Capture | FilePath, progress: Progress) -> Photographs:
+def _photographs(
+    scene: VolumeScene[Any, Any], capture: Capture | FilePath, progress: Progress
+) -> tuple[Photos, Adjustments | None]:
     """Only those that the scene was trained on, at the size that they had then, so that `eval` stays fair."""
     cameras, corrections = scene.history.cameras, scene.history.corrections
     if not isinstance(capture, Capture):
@@ -111,4 +118,4 @@ def _photographs(scene: VolumeScene[Any, Any], capture: Capture | FilePath, prog
     if len(views) < len(cameras):
         log.warning("%s has only %d of the model's %d photographs", capture.source, len(views), len(cameras))
     photos = Photos(fitted(views, scene.device), scene.device, progress)
-    return Photographs(photos, scene, None if corrections is None else Adjustments(*(c[rows] for c in corrections)))
+    return photos, None if corrections is None else Adjustments(*(part[rows] for part in corrections))

@@ -16,7 +16,6 @@ from rayloom.baked.cells import (
     bit_of,
     block_place,
     masks_of,
-    voxel_of,
 )
 from rayloom.baked.projection import project, sky_picture
 from rayloom.baked.survey import LARGEST_WEIGHT, LEAST_WEIGHT, Sightings, survey
@@ -42,8 +41,7 @@ _USUAL_BLOCK_PLACES = 2**25
 def mark_corners(row: int, voxels: Buffer, around: Lattice, flags: Buffer) -> None:
     voxel = voxels[row]
     for corner in range(8):
-        step = voxel_of(16 * (corner >> 2) + 4 * (corner >> 1 & 1) + (corner & 1))
-        place = minimum(vector(voxel.y, voxel.z, voxel.w) + step, around.side - 1)
+        place = minimum(vector(voxel.y, voxel.z, voxel.w) + (corner >> vector(2, 1, 0) & 1), around.side - 1)
         block = around.numbers[block_place(around, voxel.x, place.x, place.y, place.z)]
         flags[block * BLOCK_VOXELS + bit_of(place)] = 1
 
@@ -102,7 +100,10 @@ def bake_volume(
     progress(Status("surveying", 1, f"{cells.side} voxels across"))
     if not cells.count:
         raise RayloomError("the scene shows nothing to its own cameras, so there is nothing to bake; train it longer")
-    rows, done = devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(scene.device), device=scene.device), 0
+    rows, done = (
+        devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(scene.device), device=scene.device),
+        0,
+    )
     for part in project(scene.field, cells, sightings, kind.encoded, on_corners=kind.interpolated):
         rows[done : done + len(part)] = part
         done += len(part)

@@ -14,7 +14,7 @@ from torch import Tensor
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, bit_mask, count_bits, dot, function, lowest_bit, vector
 from rayloom.scene.model_file import expect
-from rayloom.volume.occupancy import MAX_RESOLUTION, Occupancy, outside_smaller_boxes
+from rayloom.volume.occupancy import MAX_RESOLUTION, Occupancy
 
 BLOCK, BLOCK_VOXELS = 4, 64
 SIDE_MULTIPLE, MAX_SIDE = 4 * BLOCK, MAX_RESOLUTION * BLOCK
@@ -178,14 +178,3 @@ class Cells:
         bits = np.unpackbits(expect(tensors, "blocks", math.prod(shape) // 8).numpy())
         places = torch.from_numpy(bits).view(shape).to(device).nonzero().int()
         return cls(side, boxes, places, expect(tensors, "masks", len(places)).to(device, torch.int64))
-
-
-def blocks_touching(cells: Tensor, side: int) -> Tensor:
-    """The blocks of boxes `side` voxels across that overlap any true one of `cells` (boxes, x, y, z)."""
-    coarse, across = cells.shape[1], side // BLOCK
-    edges = torch.arange(across + 1, device=cells.device) * coarse
-    first, last = edges[:-1] // across, (edges[1:] - 1) // across
-    for axis in (1, 2, 3):
-        overlaps = (torch.minimum(first + offset, last) for offset in range(math.ceil(coarse / across) + 1))
-        cells = torch.stack([cells.index_select(axis, overlap) for overlap in overlaps]).any(0)
-    return outside_smaller_boxes(cells)

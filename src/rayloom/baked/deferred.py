@@ -18,7 +18,7 @@ from rayloom.training.optimiser import drain
 from rayloom.volume.compositing import Blend
 from rayloom.volume.tracer import DROPPED
 
-CHANNELS, HIDDEN = 8, 32  # the channels are a diffuse colour, four features, and the voxels' opacity
+CHANNELS, HIDDEN = 8, 16  # the channels are a diffuse colour, four features, and the voxels' opacity
 OPACITY = CHANNELS - 1
 NETWORK = Network(
     (CHANNELS, HARMONICS),

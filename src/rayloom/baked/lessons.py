@@ -1,6 +1,6 @@
 """What a baked volume is tuned against: the photographs, or the field that it came from.
 
-Rays come in whole tiles, whose voxels are then in the cache.
+Rays come in patches of 8×8, whose voxels are then in the cache.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,10 @@ from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import (
     Buffer,
+    absolute,
     arange,
     dot,
+    maximum,
     minimum,
     normalised,
     sqrt,
@@ -27,8 +29,10 @@ from rayloom.compute.language import (
     uniform,
     vector,
 )
+from rayloom.geometry.cameras import Camera
 from rayloom.geometry.level import distances
 from rayloom.geometry.rays import CameraTable, Rays, aim
+from rayloom.geometry.space import Space
 from rayloom.scene.protocols import Pixels
 from rayloom.scene.scene import Adjustments, Scene
 from rayloom.training.batches import (
@@ -41,6 +45,7 @@ from rayloom.training.batches import (
     draw_tile,
     remember_errors,
 )
+from rayloom.training.bounds import pixels_across
 from rayloom.training.corrections import Corrections
 from rayloom.training.photos import TILE, Layout, Photos, tile_corner
 from rayloom.volume.compositing import Blend
@@ -48,9 +53,10 @@ from rayloom.volume.compositing import Blend
 TILE_RAYS = TILE * TILE
 
 _SHUFFLE = 27  # a tile remembers the errors of its last rays, so those are spread over it
+_RENDERED_SPACING = 2  # voxels between rays: they cost the field so much that the cache matters less
 _NEIGHBOURS, _FARTHEST_SHARE = 4, 0.5
-_LEAST_TOLERANCE, _USUAL_ERRORS = 0.12, 2.5
-_NEW_VIEWS = 4  # for each camera, as far as the count of different rays goes
+_LEAST_TOLERANCE = 0.12
+_NEW_VIEWS = 16  # for each camera, as far as the count of different rays goes
 _FIRST_ERROR, _FAINT = 0.05, 0.01
 
 
@@ -77,24 +83,31 @@ class Lessons(Protocol):
     def remember(self, part: Part) -> None: ...
 
 
+def _stride(space: Space, cameras: Sequence[Camera], side: float) -> float:
+    """Pixels between rays that are a voxel apart. Rays that meet the same voxels would teach little."""
+    return max(pixels_across(space, cameras) / side, 1.0)
+
+
 @kernel
-def draw_tiles(ray: int, first: int, source: Source, seed: Buffer, rays: Rays, targets: Targets) -> None:
+def draw_tiles(ray: int, first: int, source: Source, stride: float, seed: Buffer, rays: Rays, targets: Targets) -> None:
     key = (first + ray) // TILE_RAYS
     chance = uniform(seed[0], key, arange(OTHER_STREAMS))
     view, tile, _, weight = draw_tile(source, seed[0], key, key, chance[0])
-    corner, extent = tile_corner(source.layout, view, tile)
-    place = (ray * _SHUFFLE + to_int(chance[1] * to_float(TILE_RAYS))) % TILE_RAYS
-    aim_at_target(
-        source, targets, rays, ray, view, tile, corner + minimum(vector(place % TILE, place // TILE), extent - 1)
-    )
+    place, size = (ray * _SHUFFLE + to_int(chance[1] * to_float(TILE_RAYS))) % TILE_RAYS, source.layout.size[view]
+    offset = (vector(place % TILE, place // TILE) + vector(chance[2], chance[3]) - TILE // 2) * stride + TILE // 2
+    pixel = to_int(absolute(tile_corner(source.layout, view, tile)[0] + offset))
+    pixel = maximum(minimum(pixel, 2 * size - 1 - pixel), 0)  # mirrored at the edges
+    tile = pixel.y // TILE * source.layout.tiles[view].x + pixel.x // TILE
+    aim_at_target(source, targets, rays, ray, view, tile, pixel)
     targets.backdrop[ray], targets.tally[ray] = uniform(~seed[0], first + ray, arange(3)), vector(weight, 0.0)
 
 
 class Photographs:
     """With the exposures and poses that the field's training found, and its wariness of passers-by."""
 
-    def __init__(self, photos: Photos, teacher: Scene, corrections: Adjustments | None) -> None:
-        self.source, self.pixels = Source.of(photos, teacher.space), int(photos.covered.sum()) * TILE_RAYS
+    def __init__(self, photos: Photos, corrections: Adjustments | None, space: Space, side: int) -> None:
+        self._stride = _stride(space, photos.cameras, side)
+        self.source, self.pixels = Source.of(photos, space), int(photos.covered.sum()) * TILE_RAYS
         self.source.errors.masked_fill_(~photos.covered, 0)
         if corrections is not None:
             Corrections(self.source, exposure=0, poses=0).adopt(corrections)
@@ -104,7 +117,7 @@ class Photographs:
         """Photographs are drawn within the step."""
 
     def draw(self, part: Part, seed: Tensor) -> None:
-        draw_tiles(len(part.rays.origin), part.first, self.source, seed, part.rays, part.targets)
+        draw_tiles(len(part.rays.origin), part.first, self.source, self._stride, seed, part.rays, part.targets)
 
     def compare(self, part: Part) -> None:
         compare(len(part.rays.origin), self.source, part.targets, part.finisher.pixels, part.finisher.d_pixels)
@@ -165,8 +178,10 @@ def _nearest(positions: Sequence[np.ndarray]) -> Tensor:
 class Renderings:
     """Every ray is new, so there is nothing to learn by heart."""
 
-    def __init__(self, teacher: Scene) -> None:
-        self.teacher, cameras, device = teacher, teacher.history.cameras, teacher.device
+    def __init__(self, teacher: Scene, side: int) -> None:
+        stride, device = _stride(teacher.space, teacher.history.cameras, side / _RENDERED_SPACING), teacher.device
+        cameras = [camera.downscaled(stride) for camera in teacher.history.cameras]
+        self.teacher = teacher
         layout, neighbours = Layout.of(cameras, device), _nearest([camera.position for camera in cameras]).to(device)
         errors = self._first_errors(layout).to(devices.compact_float(device))
         self._views = _Views(CameraTable.of(cameras, teacher.space, device), layout, len(cameras), errors, neighbours)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rayloom.baked import harmonic_voxels, nerftree
-from rayloom.baked.cells import BLOCK, BLOCK_VOXELS, Cells, Lattice, block_place, blocks_touching, masks_of, voxel_of
+from rayloom.baked.cells import BLOCK, BLOCK_VOXELS, Cells, Lattice, block_place, masks_of, voxel_of
 from rayloom.baked.walking import CUTOFF, Leg, path_of, through_boxes, unseen, voxel_ahead
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
@@ -31,7 +31,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rays import CameraTable, pixel_ray
 from rayloom.scene.protocols import Pixels
 from rayloom.training.bounds import pixels_across
-from rayloom.volume.occupancy import grown
+from rayloom.volume.occupancy import grown, resampled
 from rayloom.volume.volume_scene import VolumeScene
 
 # A voxel's notes: its density, the largest weight that it had in any ray, and sums of weight and weighted direction.
@@ -41,7 +41,7 @@ LEAST_WEIGHT = 0.01
 
 _APPROACHES, _OPEN, _LOOK_BACK = 3, 0.2, 6.0
 _FAINTEST = 0.004  # of the density for each voxel's length
-_SLACK = 1  # coarse voxels
+_REACHED, _BURIED = 1, 2
 _DENSEST = 1e4
 _RAYS_PER_VOXEL = 0.4  # along each side of its picture, when a hundred cameras look
 _USUAL_VIEWS, _MOST_VIEWS = 100, 400
@@ -152,23 +152,25 @@ def _lookouts(scene: VolumeScene[Any, Any], side: int) -> Sequence[Camera]:
     return [c.resized(math.ceil(c.width * scale), _BAND * math.ceil(c.height * scale / _BAND)) for c in cameras]
 
 
+@kernel
+def mark_states(row: int, voxels: Buffer, side: int, notes: Buffer, states: Buffer) -> None:
+    box, x, y, z = voxels[row].x, voxels[row].y, voxels[row].z, voxels[row].w
+    states[((box * side + x) * side + y) * side + z] = _REACHED if notes[row, LARGEST_WEIGHT] > 0.0 else _BURIED
+
+
 def _unburied(coarse: Sightings) -> Tensor:
     """(boxes, x, y, z), false for voxels well inside what no light reached."""
     cells = coarse.cells
-    buried = cells.sifted(coarse.notes[:, LARGEST_WEIGHT] == 0)
-    open_ = torch.ones(cells.boxes, *[cells.side] * 3, dtype=torch.bool, device=cells.device)
-    open_.index_put_(tuple(buried.voxels().T), open_.new_zeros(1))
-    reached = torch.zeros_like(open_).index_put_(tuple(cells.sifted(coarse.notes[:, LARGEST_WEIGHT] > 0).voxels().T), open_.new_ones(1))
-    for _ in range(_SLACK):
-        grown(reached)
-    return open_ | reached
+    states = torch.zeros(cells.boxes, *[cells.side] * 3, dtype=torch.uint8, device=cells.device)
+    mark_states(cells.count, cells.voxels(), cells.side, coarse.notes, states.view(-1))
+    return (states == 0) | grown(states == _REACHED)
 
 
 def survey(scene: VolumeScene[Any, Any], side: int, coarse: Sightings | None = None) -> Sightings:
     """A `coarse` survey spares it the insides of things, which in a real scene are most of the occupied cells."""
-    blocks = blocks_touching(scene.sampler.occupied(), side)
+    blocks = resampled(scene.sampler.occupied(), side // BLOCK)
     if coarse is not None:
-        blocks &= blocks_touching(_unburied(coarse), side)
+        blocks &= resampled(_unburied(coarse), side // BLOCK)
     cells, density = _dense_cells(scene, Cells.filling(blocks))
     notes = devices.large_zeros(cells.count, NOTES, dtype=devices.compact_float(scene.device), device=scene.device)
     notes[:, DENSITY] = density

@@ -87,7 +87,9 @@ class Tuner:
         self.form, self.table = volume.form_over(rows.round_() if frozen else rows), None
         if not frozen:
             touched = torch.zeros(len(rows) + -len(rows) % _MARKS_AT_ONCE, dtype=torch.uint8, device=device)
-            self.table = Table(devices.large_zeros(*rows.shape, dtype=devices.gradient_float(device), device=device), touched)
+            self.table = Table(
+                devices.large_zeros(*rows.shape, dtype=devices.gradient_float(device), device=device), touched
+            )
             self.parameters = [*volume.parameters, Parameter(rows, self.table.gradient, volume.rates, touched=touched)]
         count = batch_rays(device)
         size = count if devices.is_gpu(device) or not self.recordable else _PART_RAYS

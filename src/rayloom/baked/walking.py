@@ -151,9 +151,8 @@ def _composite(
     (basis, level), before, distance = task, seen.transmittance, seen.distance
     density, channels = form.fetch(form, place, basis)
     colour, light = absorb(Blend(seen.colour, before), density, length, channels)
-    if light < level <= before:
-        distance = leg.start + leg.voxel * (t + length * (before - level) / (before - light))
-    return Pixels(colour, light, distance)
+    crossing = leg.start + leg.voxel * (t + length * (before - level) / (before - light))
+    return Pixels(colour, light, select((light < level) & (level <= before), crossing, distance))
 
 
 @function

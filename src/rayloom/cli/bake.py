@@ -8,7 +8,7 @@ import click
 
 import rayloom
 from rayloom.cli.options import PATH, device_option, force_option, json_option, report, settings_option
-from rayloom.progress import progress_bars
+from rayloom.progress import log, progress_bars
 
 
 @click.command()
@@ -27,6 +27,8 @@ def bake(model: Path, output: Path, device: str | None, as_json: bool, **options
     began = time.perf_counter()
     with progress_bars() as progress:
         baked = rayloom.bake(rayloom.load(model, device=device), output=output, progress=progress, **options)
+    if options["capture"] is None:
+        log.info("it was tuned against the model; --capture gives a sharper scene in the same time")
     result = {
         "form": baked.history.method,
         "resolution": baked.field.cells.side,

@@ -89,7 +89,7 @@ def gradient_float(device: torch.device) -> torch.dtype:
 
 
 def large_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """For a table that is read at random. NumPy, unlike PyTorch, asks for huge pages, whose addresses a CPU can cache."""
+    """For a table that is read at random. NumPy, unlike PyTorch, asks for huge pages, which make that faster."""
     if is_gpu(device):
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))

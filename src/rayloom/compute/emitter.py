@@ -12,6 +12,7 @@ FLOAT, INT, LONG, BOOL = ir.FloatType(), ir.IntType(32), ir.IntType(64), ir.IntT
 STORAGE = {"float32": FLOAT, "float16": ir.IntType(16), "int32": INT, "int64": LONG, "uint8": ir.IntType(8)}
 _BYTES = {"float32": 4, "float16": 2, "int32": 4, "int64": 8, "uint8": 1}
 LARGEST_HALF = 65504.0
+_TO_EXPONENT = 1.5 * 2**23 + 127  # added to a whole float, it leaves the exponent field of 2^that in the low bits
 
 # Without "nnan" and "ninf": a clamp must still turn a NaN into a valid index.
 FAST_MATH = ("contract", "reassoc", "arcp", "nsz", "afn")
@@ -153,11 +154,13 @@ class Emitter:
         return self.call(f"llvm.{name}.{f'v{lanes(value)}' if lanes(value) else ''}f32", value.type, value)
 
     def polynomial(self, value: Value, coefficients: Sequence[float]) -> Value:
-        """Coefficients come lowest power first."""
-        result: Value = coefficients[-1]
-        for coefficient in reversed(coefficients[:-1]):
-            result = self.apply("add", self.apply("mul", result, value), coefficient)
-        return result
+        """Coefficients come lowest power first. They are joined in pairs, so that few steps wait for another."""
+        terms = list(coefficients)
+        while len(terms) > 1:
+            pairs, odd = zip(terms[::2], terms[1::2], strict=False), terms[len(terms) // 2 * 2 :]
+            terms = [self.apply("add", self.apply("mul", high, value), low) for low, high in pairs] + odd
+            value = self.apply("mul", value, value)
+        return terms[0]
 
     def exp(self, value: Value) -> Value:
         power = self.apply("mul", value, math.log2(math.e))
@@ -165,10 +168,12 @@ class Emitter:
             return self.ptx("ex2.approx.ftz.f32", power)
         # Inline, since the C library takes one lane at a time: 2^whole from its bits, times a series for the rest.
         power = self.minimum(self.maximum(power, -100.0), 100.0)
-        biased = self.convert(self.apply("add", power, 127.5), INT)
-        rest = self.builder.fsub(power, self.convert(self.apply("sub", biased, 127), FLOAT))
-        series = self.polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(7)])
-        return self.apply("mul", series, self.builder.bitcast(self.apply("shl", biased, 23), value.type))
+        whole = self.intrinsic("rint", power)
+        series = self.polynomial(
+            self.apply("sub", power, whole), [math.log(2) ** n / math.factorial(n) for n in range(7)]
+        )
+        bits = self.builder.bitcast(self.apply("add", whole, _TO_EXPONENT), shaped(INT, lanes(value)))
+        return self.apply("mul", series, self.builder.bitcast(self.apply("shl", bits, 23), value.type))
 
     def log(self, value: Value) -> Value:
         if self.architecture:

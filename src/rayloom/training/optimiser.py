@@ -106,7 +106,9 @@ class Optimiser:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters, device = parameters, parameters[0].value.device
         self.clock = Clock(torch.zeros(1, device=device), torch.ones(2, device=device))
-        self.moments = [devices.large_zeros(*_moments_shape(each), dtype=torch.float32, device=device) for each in parameters]
+        self.moments = [
+            devices.large_zeros(*_moments_shape(each), dtype=torch.float32, device=device) for each in parameters
+        ]
 
     def set_rate(self, rate: float) -> None:
         self.clock.rate.fill_(rate)

@@ -1,5 +1,7 @@
 """Which cells of the nested boxes may hold something, and how rays cross the rest."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -53,6 +55,17 @@ def outside_smaller_boxes(cells: Tensor) -> Tensor:
     """Clears the cells that a smaller box covers, in place: each place belongs to its smallest box."""
     cells[1:, *middle(cells.shape[1])] = 0
     return cells
+
+
+def resampled(cells: Tensor, side: int) -> Tensor:
+    """At another resolution: true for each cell that overlaps a true one, in its smallest box."""
+    given = cells.shape[1]
+    edges = torch.arange(side + 1, device=cells.device) * given
+    first, last = edges[:-1] // side, (edges[1:] - 1) // side
+    for axis in (1, 2, 3):
+        overlaps = (torch.minimum(first + offset, last) for offset in range(math.ceil(given / side) + 1))
+        cells = functools.reduce(torch.logical_or, (cells.index_select(axis, overlap) for overlap in overlaps))
+    return outside_smaller_boxes(cells)
 
 
 def cell_centres(indices: Tensor, side: int, offset: Tensor | float = 0.5) -> Tensor:
