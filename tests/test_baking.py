@@ -14,7 +14,7 @@ from rayloom.baked.snerg import Snerg
 from rayloom.baked.survey import survey
 from rayloom.cli.main import run
 from rayloom.compute import graphs
-from rayloom.geometry.rays import camera_rays
+from rayloom.geometry.rays import Rays, camera_rays
 from rayloom.scene import model_file
 from rayloom.scene.scene import Scene
 from rayloom.synthetic import faults
@@ -161,6 +161,26 @@ def test_the_command_bakes_and_keeps_what_exists(model, still_life, tmp_path, ca
     result = json.loads(capsys.readouterr().out)
     assert result["form"] == "nerftree" and result["resolution"] == 64 and result["steps"] > 0
     assert run(line) == 2 and "already exists" in capsys.readouterr().err
+    before = (tmp_path / "b").read_bytes()
+    assert run(["bake", str(tmp_path / "b"), "-o", str(tmp_path / "b"), "--force"]) == 2
+    assert "the model itself" in capsys.readouterr().err and (tmp_path / "b").read_bytes() == before
+
+
+def test_other_photographs_from_the_same_poses_are_refused(trained, still_life, tmp_path):
+    turned = faults.repainted(still_life, tmp_path, lambda index, pixels: pixels[::-1, ::-1].copy())
+    with pytest.raises(rayloom.RayloomError, match="other photographs"):
+        rayloom.bake(trained, capture=turned)
+    with pytest.raises(rayloom.RayloomError, match="smaller than it was"):
+        rayloom.bake(trained, capture=still_life.downscaled(2))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_broken_rays_end_and_broken_cameras_are_refused(form, baked_outdoors, landscape):
+    scene, camera = baked_outdoors(form), landscape.cameras[0]
+    values = torch.tensor([0, 1e-30, 1, 1e30, torch.nan, torch.inf])[:, None].expand(6, 3)
+    assert len(scene.trace(Rays(values.repeat(6, 1), values.repeat_interleave(6, 0))).colour) == 36
+    with pytest.raises(rayloom.RayloomError, match="no rotation"):
+        scene.render(dataclasses.replace(camera, pose=2 * camera.pose))
 
 
 class Flat(Scene):

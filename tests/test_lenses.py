@@ -239,3 +239,10 @@ def test_a_damaged_camera_is_refused(column, value, tmp_path):
     model_file.write(tmp_path / "odd.rayloom", contents)
     with pytest.raises(rayloom.RayloomError, match=r"odd\.rayloom.*a camera has"):
         rayloom.load(tmp_path / "odd.rayloom", device="cpu")
+
+
+def test_pixels_beyond_the_fold_of_a_barrel_distortion_are_finite_and_not_used():
+    camera = Camera(np.eye(4), 64, 64, 38, 38, 32, 32, (-0.2, 0, 0, 0.01, 0))
+    rays, valid = camera_rays(camera), valid_pixels(camera)
+    assert rays.direction.isfinite().all() and 0.6 < valid.mean() < 0.9
+    assert ((rays.footprint > 0).numpy() == valid.ravel()).all()

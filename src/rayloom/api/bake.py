@@ -1,18 +1,15 @@
 """From a trained field to a scene that needs no large network."""
 
-import dataclasses
 import operator
 import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from rayloom.api.captures import reopen_capture
-from rayloom.api.evaluate import pose_finder
 from rayloom.api.models import FORMS, FilePath, find_form
+from rayloom.api.own_photographs import own_photographs
 from rayloom.baked.baking import bake_volume
 from rayloom.baked.cells import BLOCK, MAX_BLOCK_PLACES
 from rayloom.baked.lessons import Lessons, Photographs, Renderings
@@ -23,10 +20,8 @@ from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
 from rayloom.files import check_free
 from rayloom.progress import Progress, log, silent
-from rayloom.scene.scene import Adjustments, History, Scene
+from rayloom.scene.scene import History, Scene
 from rayloom.training.loop import Loop
-from rayloom.training.memory import fitted
-from rayloom.training.photos import Photos
 from rayloom.training.settings import checked
 from rayloom.training.stages import Budget
 from rayloom.volume.volume_scene import VolumeScene
@@ -62,18 +57,25 @@ def bake(
     began, kind = time.perf_counter(), find_form(form)
     if not isinstance(scene, VolumeScene):
         raise RayloomError(f"a scene of the method {scene.history.method} has no field to bake; train one with ngp")
+    if not scene.history.cameras:
+        raise RayloomError("the scene has no training cameras, which baking looks through; train it again")
     side = checked(kind.settings, settings or {}).get("resolution")
     if side and scene.space.boxes * (side // BLOCK) ** 3 > MAX_BLOCK_PLACES:
         raise RayloomError(f"a resolution of {side} is too high for {scene.space.boxes} boxes; choose a lower one")
     given, skipped = (seconds, steps) != (None, None), (seconds, steps) in ((0, None), (None, 0))
+    if min(seconds or 0, steps or 0) < 0:
+        raise RayloomError(f"cannot tune for {seconds or steps} {'seconds' if seconds else 'steps'}; choose 0 or more")
     budget = Budget(seconds, None if steps is None else operator.index(steps)) if given and not skipped else None
     if output is not None:
         check_free(Path(output), force=force)
         if Path(output).is_dir():
             raise RayloomError(f"{output}: is a folder; name a file, such as baked.rayloom")
 
+    if not scene.history.finished:
+        log.warning("the scene's training is unfinished; train --resume would give more to bake")
+
     with threads.exclusive():
-        photographs = None if capture is None else _photographs(scene, capture, progress)
+        photographs = None if capture is None else own_photographs(scene, capture, progress)
         volume, rows = bake_volume(scene, kind, side, progress)
         known = scene.history
         history = History(form, {"resolution": volume.cells.side}, known.cameras, corrections=known.corrections)
@@ -87,7 +89,7 @@ def bake(
             budget = budget or _default_budget(lessons, scene.device, time.perf_counter() - began)
             loop = Loop(baked, stages(volume, rows, lessons), budget)
             loop.run(threading.Event(), lambda: None, lambda status: progress(status._replace(task="tuning")))
-            del loop, lessons
+            del loop, lessons, photographs
             volume.settle(rows)
     history.finished = True
     if output is not None:
@@ -99,23 +101,3 @@ def _default_budget(lessons: Lessons, device: torch.device, elapsed: float) -> B
     """What is left of the usual time for all of baking; less, where that would only repeat the same rays."""
     enough = _MOST_PASSES * lessons.pixels * _SAMPLES_PER_RAY / devices.sample_rate(device)
     return Budget(seconds=max(min(max(_WHOLE_SECONDS[device.type] - elapsed, _LEAST_SECONDS[device.type]), enough), 1))
-
-
-def _photographs(
-    scene: VolumeScene[Any, Any], capture: Capture | FilePath, progress: Progress
-) -> tuple[Photos, Adjustments | None]:
-    """Only those that the scene was trained on, at the size that they had then, so that `eval` stays fair."""
-    cameras, corrections = scene.history.cameras, scene.history.corrections
-    if not isinstance(capture, Capture):
-        capture = reopen_capture(capture, cameras)
-    find, matched = pose_finder(scene), {}
-    for view in capture.training:
-        if (row := next((row for row in find(view) if row not in matched), None)) is not None:
-            matched[row] = dataclasses.replace(view, camera=cameras[row])
-    rows, views = list(matched), list(matched.values())
-    if not views:
-        raise RayloomError(f"{capture.source}: the model was trained on other photographs; give those, or no capture")
-    if len(views) < len(cameras):
-        log.warning("%s has only %d of the model's %d photographs", capture.source, len(views), len(cameras))
-    photos = Photos(fitted(views, scene.device), scene.device, progress)
-    return photos, None if corrections is None else Adjustments(*(part[rows] for part in corrections))

@@ -82,7 +82,7 @@ def walk(form: Any, leg: Leg, visit: Any, task: Any, seen: Pixels) -> Pixels:
     """One sample for each voxel's length. A window of them is tested at once, as the occupancy marcher does."""
     lattice, window, t = form.lattice, form.window[0], to_float(to_int(leg.first)) + 0.5
     origin, direction, edge = leg.origin, leg.direction, to_float(lattice.side) - 0.001
-    block_length = to_float(BLOCK) / largest(absolute(direction))
+    block_length = to_float(BLOCK) / maximum(largest(absolute(direction)), 0.5)  # as any unit vector's is
     while t < leg.length:
         ts = t + window
         xs, ys = clamp(origin.x + ts * direction.x, 0.0, edge), clamp(origin.y + ts * direction.y, 0.0, edge)

@@ -26,6 +26,7 @@ from rayloom.compute.language import (
     uniform,
     vector,
 )
+from rayloom.errors import RayloomError
 from rayloom.geometry.boxes import ENDLESS, between, reciprocal
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rays import CameraTable, pixel_ray
@@ -42,6 +43,7 @@ LEAST_WEIGHT = 0.01
 _APPROACHES, _OPEN, _LOOK_BACK = 3, 0.2, 6.0
 _FAINTEST = 0.004  # of the density for each voxel's length
 _REACHED, _BURIED = 1, 2
+_MOST_CANDIDATES = 2**29  # voxels
 _DENSEST = 1e4
 _RAYS_PER_VOXEL = 0.4  # along each side of its picture, when a hundred cameras look
 _USUAL_VIEWS, _MOST_VIEWS = 100, 400
@@ -171,6 +173,8 @@ def survey(scene: VolumeScene[Any, Any], side: int, coarse: Sightings | None = N
     blocks = resampled(scene.sampler.occupied(), side // BLOCK)
     if coarse is not None:
         blocks &= resampled(_unburied(coarse), side // BLOCK)
+    if int(blocks.count_nonzero()) > _MOST_CANDIDATES // BLOCK_VOXELS:
+        raise RayloomError(f"the scene is too foggy to bake at a resolution of {side}; --set a lower resolution")
     cells, density = _dense_cells(scene, Cells.filling(blocks))
     notes = devices.large_zeros(cells.count, NOTES, dtype=devices.compact_float(scene.device), device=scene.device)
     notes[:, DENSITY] = density

@@ -68,7 +68,7 @@ class View:
         return self.source_lens.resample_mask(kept, self.camera) if self.source_lens else kept
 
     def usable_pixels(self) -> NDArray[np.bool_] | None:
-        """(height, width), false under a mask and beyond a fisheye's rim. None if every pixel counts."""
+        """(height, width), false under a mask and beyond the lens's rim. None if every pixel counts."""
         masks = [mask for mask in (self.read_mask(), valid_pixels(self.camera)) if mask is not None]
         return np.logical_and.reduce(masks) if masks else None
 

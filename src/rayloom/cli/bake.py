@@ -1,5 +1,6 @@
 """The command that bakes a model."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,13 @@ from rayloom.progress import log, progress_bars
 def bake(model: Path, output: Path, device: str | None, as_json: bool, **options: Any) -> None:
     """Cache a model in sparse voxels, so that it renders in real time."""
     began = time.perf_counter()
+    scene = rayloom.load(model, device=device)
+    if os.path.exists(output) and output.samefile(model):  # noqa: PTH110, as Path.exists can raise
+        raise rayloom.RayloomError(
+            f"{output}: is the model itself, which a baked one cannot replace; choose another name"
+        )
     with progress_bars() as progress:
-        baked = rayloom.bake(rayloom.load(model, device=device), output=output, progress=progress, **options)
+        baked = rayloom.bake(scene, output=output, progress=progress, **options)
     if options["capture"] is None:
         log.info("it was tuned against the model; --capture gives a sharper scene in the same time")
     result = {
@@ -38,5 +44,5 @@ def bake(model: Path, output: Path, device: str | None, as_json: bool, **options
         "seconds": baked.history.seconds,
         "total_seconds": time.perf_counter() - began,
     }
-    text = "{form}, {resolution} voxels across, {megabytes:.0f} MB, in {total_seconds:.1f} s"
+    text = "{form}, {resolution} voxels across, {megabytes:.1f} MB, in {total_seconds:.1f} s"
     report(result, as_json, f"{output}: {text.format(**result)}")

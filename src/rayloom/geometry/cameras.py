@@ -1,5 +1,6 @@
 """Cameras in the user's own coordinates."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self, get_args
 
@@ -11,6 +12,8 @@ from rayloom.errors import RayloomError
 Lens = Literal["perspective", "fisheye", "equirectangular"]
 LENSES: tuple[Lens, ...] = get_args(Lens)  # model files and kernels know a lens by its place here
 Distortion = tuple[float, float, float, float, float]
+
+_IDENTITY, _RIGID_ENOUGH = np.eye(3), 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,12 @@ class Camera:
     def depth_axis(self) -> NDArray[np.float64] | None:
         """What depth is measured along. None means each pixel's own ray, for lenses that can see behind them."""
         return self.forward if self.lens == "perspective" else None
+
+    @property
+    def is_rigid(self) -> bool:
+        """Whether the pose is a finite rotation and shift, to the digits that files have."""
+        turn = self.pose[:3, :3]
+        return bool(np.abs(turn.T @ turn - _IDENTITY).max() < _RIGID_ENOUGH and math.isfinite(self.position.sum()))
 
     def panoramic(self) -> Self:
         """An equirectangular camera in the same pose and of the same size, which sees the whole sphere."""

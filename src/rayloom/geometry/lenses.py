@@ -48,8 +48,8 @@ def rim(distortion: Distortion, lens: Lens) -> tuple[float, float]:
 
 
 def valid_pixels(camera: Camera) -> NDArray[np.bool_] | None:
-    """(height, width), false for a fisheye's pixels beyond its rim, which show no direction. None if there are none."""
-    if camera.lens != "fisheye":
+    """(height, width), false for pixels beyond the lens's rim, which show no direction. None if there are none."""
+    if camera.lens == "equirectangular":
         return None
     x = ((np.arange(camera.width) + 0.5 - camera.cx) / camera.fx) ** 2
     room = rim(camera.distortion, camera.lens)[1] ** 2 - ((np.arange(camera.height) + 0.5 - camera.cy) / camera.fy) ** 2
@@ -82,16 +82,17 @@ def distorted(radial: Vector, tangential: Vector, point: Vector) -> Vector:
 
 
 @function
-def perspective_ray(radial: Vector, tangential: Vector, seen: Vector) -> tuple[Vector, float]:
-    """Newton's method, with the slope of the radial part alone."""
-    point = seen
-    for _ in range(_UNDISTORT_STEPS):
+def perspective_ray(radial: Vector, tangential: Vector, edge: Vector, seen: Vector) -> tuple[Vector, float]:
+    """Newton's method, with the slope of the radial part alone. Beyond the rim: a finite ray, and zero."""
+    point, within = seen, dot(seen, seen) <= edge.y * edge.y
+    for _ in range(_UNDISTORT_STEPS if within else 0):
         residual = seen - distorted(radial, tangential, point)
         if dot(residual, residual) < _UNDISTORTED:
             break
         point += residual / _slope(radial, dot(point, point))
+        point *= minimum(edge.x / sqrt(dot(point, point)), 1.0)
     cosine = 1.0 / sqrt(1.0 + dot(point, point))
-    return vector(point, 1.0) * cosine, cosine * cosine * cosine  # the solid angle leaves the distortion out
+    return vector(point, 1.0) * cosine, cosine * cosine * cosine if within else 0.0  # the distortion is left out
 
 
 @function

@@ -32,7 +32,7 @@ class Rays(NamedTuple):
     Attributes:
         origin, direction: (rays, 3); directions have unit length.
         footprint: (rays,) the width of the ray's pixel at unit distance: the root of its solid angle. It is zero for
-            a pixel beyond a fisheye's rim, whose ray is finite but means nothing.
+            a pixel beyond its lens's rim, whose ray is finite but means nothing.
         condition: (rays,) what else the ray depends on; in training, the index of its photograph.
         span: (rays, 2) the nearest and the farthest distance to look at; without it, all of the ray and the sky.
     """
@@ -101,7 +101,7 @@ def pixel_ray(cameras: CameraTable, view: int, pixel: Vector) -> tuple[Vector, f
     elif cameras.wide and cameras.lens[view].x == _EQUIRECTANGULAR:
         way, solid_angle = equirectangular_ray(seen)
     else:
-        way, solid_angle = perspective_ray(cameras.radial[view], cameras.tangential[view], seen)
+        way, solid_angle = perspective_ray(cameras.radial[view], cameras.tangential[view], cameras.rim[view], seen)
     direction = way.x * cameras.right[view] + way.y * cameras.down[view] + way.z * cameras.forward[view]
     return direction, sqrt(solid_angle / (focal.x * focal.y))
 

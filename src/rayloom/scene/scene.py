@@ -93,7 +93,7 @@ def _over(colour: Vector, light: float, background: Vector | None) -> Vector:
 def develop(framing: Framing, picture: Picture, index: int, direction: Vector, footprint: float, seen: Pixels) -> None:
     """Writes what one ray saw into its pixel."""
     colour, light, distance = seen
-    if framing.camera.wide and footprint == 0.0:  # beyond a fisheye's rim
+    if footprint == 0.0:  # beyond the lens's rim
         colour, light, distance = zeros_like(colour), 1.0, _NOWHERE
     if not framing.camera.wide:
         distance *= dot(direction, framing.camera.forward[0])
@@ -138,6 +138,8 @@ class Scene(ABC):
         if not 0 < min(camera.width, camera.height) <= camera.width * camera.height <= MAX_PICTURE_PIXELS:
             limit = MAX_PICTURE_PIXELS / 1e6
             raise RayloomError(f"a {camera.width}x{camera.height} picture is empty or over {limit:.0f} megapixels")
+        if not camera.is_rigid:
+            raise RayloomError("a camera's pose is no rotation and shift; if it looks along `up`, give another `up`")
         framing = Framing(
             CameraTable.of_one(camera, self.space),
             None if crop is None else crop.in_space(self.space),

@@ -63,7 +63,9 @@ class Health:
 
 
 def _diverged(symptom: str) -> DivergedError:
-    return DivergedError(f"training diverged ({symptom}) and was not saved; check the poses, or --set a lower rate")
+    return DivergedError(
+        f"training diverged ({symptom}) and was not saved; check the poses, or train with a lower rate"
+    )
 
 
 @contextmanager
