@@ -122,6 +122,27 @@ def test_tuning_keeps_the_corrections_that_training_found(landscape, tmp_path):
     assert corrected > max(uncorrected + 0.5, psnr(scene, landscape) - 1)
 
 
+def test_a_passer_by_does_not_come_back_in_tuning(outdoors, landscape, tmp_path):
+    haunted = faults.with_passer_by(landscape, tmp_path)
+    pairs = zip(haunted.training, landscape.training, strict=True)
+    cameras = [view.camera for view, clean in pairs if (view.read() != clean.read()).any()]
+    clean, tuned = (
+        rayloom.bake(outdoors, capture=each, steps=100, settings={"resolution": 96}) for each in (landscape, haunted)
+    )
+    stains = [(tuned.render(c).rgb - clean.render(c).rgb).abs().amax(2).gt(0.15).float().mean() for c in cameras]
+    print(stains)
+    assert len(stains) == 5 and max(stains) < 0.01
+
+
+def test_a_wire_of_one_pixel_survives(wire):
+    scene = rayloom.bake(rayloom.train(wire, steps=1000, device="cpu"), capture=wire, steps=20)
+    truth = np.stack([view.read() for view in wire.held_out]).astype(int)
+    rgb = np.stack([scene.render(view.camera).rgb for view in wire.held_out])
+    on_wire = (truth[..., 3] > 127) & (truth[..., 0] > 2 * truth[..., 1:3].max(-1))
+    print((rgb[..., 0] > rgb[..., 1:].max(-1) + 0.2)[on_wire].mean())
+    assert (rgb[..., 0] > rgb[..., 1:].max(-1) + 0.2)[on_wire].mean() > 0.9
+
+
 def test_held_out_photographs_are_never_read_and_sizes_follow_the_model(still_life, tmp_path):
     whole = dataclasses.replace(still_life, views=tuple(still_life.training))
     scene = rayloom.train(whole, hold_out=4, downscale=2, steps=200, device="cpu")

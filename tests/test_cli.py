@@ -119,7 +119,8 @@ def test_the_demo_leaves_models_pictures_a_video_and_a_page(cli, tmp_path, monke
     assert (
         cli("info", tmp_path / "baked.rayloom")["method"] == "snerg" and (tmp_path / "scene.html").stat().st_size > 1e4
     )
-    assert {path.name for path in tmp_path.iterdir()} == {"capture", "scene.rayloom", "pictures", "orbit.mp4"}
+    made = {"capture", "scene.rayloom", "baked.rayloom", "pictures", "orbit.mp4", "scene.html"}
+    assert {path.name for path in tmp_path.iterdir()} == made
     assert rayloom.load(tmp_path / "scene.rayloom").history.cameras[0].width == 48
 
 

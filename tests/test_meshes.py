@@ -193,7 +193,7 @@ def test_no_file_is_replaced_without_force(taken, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("a.stl", {}, "choose from .glb"),
+        ("a.stl", {}, "choose from .html, .glb"),
         ("folder.glb", {"force": True}, "is a folder"),
         ("a.ply", {"texture": True}, "write .glb or .obj"),
         ("a.glb", {"points": True, "faces": 500}, "--faces does not apply to points"),

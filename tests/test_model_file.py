@@ -18,7 +18,7 @@ def test_a_model_opens_as_it_was_saved(trained, model, still_life):
 def test_it_holds_no_path_and_no_optimiser_state(model, still_life):
     stored = model.read_bytes()
     assert still_life.source.name.encode() not in stored and b".png" not in stored
-    assert set(safetensors.torch.load(stored)) == {"table", "weights", "occupancy", "step", "cameras"}
+    assert set(safetensors.torch.load(stored)) == {"table", "weights", "occupancy", "step", "cameras", "corrections"}
 
 
 @given(share=st.floats(0, 1, exclude_max=True), cut=st.booleans())

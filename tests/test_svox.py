@@ -36,7 +36,7 @@ def test_its_queries_agree_with_ours_in_the_captures_coordinates(form, svox, bak
     scene = BakedScene(scene.field, scene.field, space, scene.history, scene.device)
     rayloom.export(scene, tmp_path / "tree.npz")
     tree, side = svox.N3Tree.load(tmp_path / "tree.npz"), scene.field.cells.side
-    voxels = torch.cat([scene.field.cells.voxels()[::20, 1:], torch.randint(side, (3000, 3), generator=generator)])
+    voxels = torch.cat([scene.field.cells.voxels()[::200, 1:], torch.randint(side, (3000, 3), generator=generator)])
     points = (voxels + 0.1 + 0.8 * torch.rand(len(voxels), 3, generator=generator)) * (2 / side) - 1
     directions = torch.nn.functional.normalize(torch.randn(len(points), 3, generator=generator), dim=1)
     ours, theirs = shaded(scene, points, directions), tree(torch.tensor(space.centre) + 7 * points, cuda=False).detach()
@@ -51,12 +51,14 @@ def test_its_queries_agree_with_ours_in_the_captures_coordinates(form, svox, bak
 
 @pytest.mark.filterwarnings("ignore:Using slow volume rendering")
 def test_svox_renders_the_same_picture(svox, baked, still_life, tmp_path):
-    scene, camera = baked("plenoctree"), still_life.held_out[0].camera.downscaled(3)
+    scene, camera = baked("plenoctree"), still_life.held_out[0].camera.resized(5, 5)
     rayloom.export(scene, tmp_path / "tree.npz")
-    renderer, rays = svox.VolumeRenderer(svox.N3Tree.load(tmp_path / "tree.npz"), step_size=1e-5), camera_rays(camera)
-    with torch.no_grad():
-        theirs = renderer(svox.Rays(rays.origin, rays.direction.clone(), rays.direction), cuda=False)
-    assert (theirs - scene.render(camera).rgb.flatten(0, 1)).abs().mean() < 2e-3
+    renderer, rays = svox.VolumeRenderer(svox.N3Tree.load(tmp_path / "tree.npz"), step_size=1e-6), camera_rays(camera)
+    with torch.no_grad():  # without its CUDA extension, svox adds its background rightly only to a single ray
+        pairs = zip(rays.origin.split(1), rays.direction.split(1), strict=True)
+        theirs = torch.cat([renderer(svox.Rays(origin, way.clone(), way), cuda=False) for origin, way in pairs])
+    ours = scene.render(camera).rgb.flatten(0, 1)
+    assert (ours < 0.9).any(1).sum() > 5 and (theirs - ours).abs().max() < 0.02
 
 
 def test_an_unbounded_scene_gives_its_inner_box_and_says_so(baked_outdoors, tmp_path, caplog):

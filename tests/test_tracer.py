@@ -111,7 +111,7 @@ class Fused:
         self.rays = camera_rays(CAMERA.resized(12, 10), device)
         self.tracer = marcher.tracer(rays=120, samples=8192, unpruned=marcher.occupancy)
         self.tracer.batch = self.tracer.batch._replace(cutoff=1e-9, pieces=self.tracer.batch.pieces._replace(longest=5))
-        for buffer, column in zip(self.tracer.batch.rays, self.rays, strict=True):
+        for buffer, column in zip(self.tracer.batch.rays[:-1], self.rays[:-1], strict=True):
             buffer.copy_(column)
         self.tracer.ray_span[1] = 120
         self.measured, self.near = (

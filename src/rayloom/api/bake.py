@@ -13,7 +13,7 @@ from rayloom.api.own_photographs import own_photographs
 from rayloom.baked.baking import bake_volume
 from rayloom.baked.cells import BLOCK, MAX_BLOCK_PLACES
 from rayloom.baked.lessons import Lessons, Photographs, Renderings
-from rayloom.baked.tuning import stages
+from rayloom.baked.tuning import batch_rays, stages
 from rayloom.baked.volume import BakedScene
 from rayloom.captures.capture import Capture
 from rayloom.compute import devices, threads
@@ -29,7 +29,7 @@ from rayloom.volume.volume_scene import VolumeScene
 DEFAULT_FORM = next(iter(FORMS))
 
 _WHOLE_SECONDS, _LEAST_SECONDS = {"cpu": 48, "cuda": 5}, {"cpu": 20, "cuda": 2.5}
-_MOST_PASSES, _SAMPLES_PER_RAY = 6, 3
+_MOST_PASSES, _LEAST_STEPS = 6, 60
 
 
 def bake(
@@ -99,5 +99,8 @@ def bake(
 
 def _default_budget(lessons: Lessons, device: torch.device, elapsed: float) -> Budget:
     """What is left of the usual time for all of baking; less, where that would only repeat the same rays."""
-    enough = _MOST_PASSES * lessons.pixels * _SAMPLES_PER_RAY / devices.sample_rate(device)
-    return Budget(seconds=max(min(max(_WHOLE_SECONDS[device.type] - elapsed, _LEAST_SECONDS[device.type]), enough), 1))
+    seconds = max(_WHOLE_SECONDS[device.type] - elapsed, _LEAST_SECONDS[device.type])
+    rays = _MOST_PASSES * lessons.pixels
+    if rays * lessons.cost / devices.sample_rate(device) > seconds / 2:
+        return Budget(seconds=seconds)
+    return Budget(steps=max(rays // batch_rays(device), _LEAST_STEPS))

@@ -100,13 +100,11 @@ def bake_volume(
     progress(Status("surveying", 1, f"{cells.side} voxels across"))
     if not cells.count:
         raise RayloomError("the scene shows nothing to its own cameras, so there is nothing to bake; train it longer")
-    rows, done = (
-        devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(scene.device), device=scene.device),
-        0,
-    )
+    device, done = scene.device, 0
+    rows = devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(device), device=device)
     for part in project(scene.field, cells, sightings, kind.encoded, on_corners=kind.interpolated):
         rows[done : done + len(part)] = part
         done += len(part)
         progress(Status("averaging", done / len(rows), f"{done / 1e6:.1f} million voxels"))
-    sky = sky_picture(scene.field, 2 * cells.side if scene.space.sky else 0, scene.device)
+    sky = sky_picture(scene.field, 2 * cells.side, device) if scene.space.sky else rows.new_zeros(0, 0, 3).byte()
     return kind(cells, rows.round().byte(), sky), rows

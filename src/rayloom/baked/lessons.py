@@ -71,6 +71,7 @@ class Part(NamedTuple):
 
 class Lessons(Protocol):
     pixels: int  # how many different rays there are to learn from
+    cost: int  # of one, in samples of training
 
     def prepare(self, rays: Rays, targets: Targets, seed: Tensor) -> None:
         """Before each step, outside its graph."""
@@ -104,6 +105,8 @@ def draw_tiles(ray: int, first: int, source: Source, stride: float, seed: Buffer
 
 class Photographs:
     """With the exposures and poses that the field's training found, and its wariness of passers-by."""
+
+    cost = 3
 
     def __init__(self, photos: Photos, corrections: Adjustments | None, space: Space, side: int) -> None:
         self._stride = _stride(space, photos.cameras, side)
@@ -177,6 +180,8 @@ def _nearest(positions: Sequence[np.ndarray]) -> Tensor:
 
 class Renderings:
     """Every ray is new, so there is nothing to learn by heart."""
+
+    cost = 12
 
     def __init__(self, teacher: Scene, side: int) -> None:
         stride, device = _stride(teacher.space, teacher.history.cameras, side / _RENDERED_SPACING), teacher.device

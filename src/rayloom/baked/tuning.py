@@ -21,7 +21,7 @@ from rayloom.training.stages import Stage
 from rayloom.volume.compositing import Blend, absorb, absorb_backward
 from rayloom.volume.tracer import DROPPED
 
-_PART_RAYS, _GPU_RAYS = 2**12, 2**18
+_PART_RAYS, _GPU_RAYS = 2**12, 2**16
 _LAST_RATE_SHARE = 0.1
 _NETWORK_ALONE = 0.05  # of the budget
 _MARKS_AT_ONCE = 64
