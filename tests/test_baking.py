@@ -130,7 +130,6 @@ def test_a_passer_by_does_not_come_back_in_tuning(outdoors, landscape, tmp_path)
         rayloom.bake(outdoors, capture=each, steps=100, settings={"resolution": 96}) for each in (landscape, haunted)
     )
     stains = [(tuned.render(c).rgb - clean.render(c).rgb).abs().amax(2).gt(0.15).float().mean() for c in cameras]
-    print(stains)
     assert len(stains) == 5 and max(stains) < 0.01
 
 
@@ -139,7 +138,6 @@ def test_a_wire_of_one_pixel_survives(wire):
     truth = np.stack([view.read() for view in wire.held_out]).astype(int)
     rgb = np.stack([scene.render(view.camera).rgb for view in wire.held_out])
     on_wire = (truth[..., 3] > 127) & (truth[..., 0] > 2 * truth[..., 1:3].max(-1))
-    print((rgb[..., 0] > rgb[..., 1:].max(-1) + 0.2)[on_wire].mean())
     assert (rgb[..., 0] > rgb[..., 1:].max(-1) + 0.2)[on_wire].mean() > 0.9
 
 

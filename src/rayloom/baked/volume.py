@@ -59,11 +59,8 @@ def _clear_for_tile(lattice: Lattice, camera: CameraTable, corner: Vector, tile:
 @kernel
 def draw_pixels(index: int, form: Form, framing: Framing, tile: int, across: int, picture: Picture) -> None:
     camera, (band, column) = framing.camera, divmod(index // _BAND, across)
-    corner, size, origin = (
-        tile * vector(column, band * _BAND + index % _BAND),
-        to_int(camera.size[0]),
-        camera.position[0],
-    )
+    corner = tile * vector(column, band * _BAND + index % _BAND)
+    size, origin = to_int(camera.size[0]), camera.position[0]
     clear = _clear_for_tile(form.lattice, camera, corner, tile) if tile > 1 and not camera.wide else 0.0
     for row in range(corner.y, min(corner.y + tile, size.y)):
         for column in range(corner.x, min(corner.x + tile, size.x)):
