@@ -4,30 +4,26 @@ Usage: python benchmarks/run.py [TABLE ...] [--capture FOLDER]... [--seconds S].
 """
 
 import argparse
+import pkgutil
 import tempfile
 from pathlib import Path
 
-import baking_tables
-import capture_tables
-import engine_tables
-import mesh_table
-import viewer_table
 from bench import Bench
 
 from rayloom.compute import devices
 
-TABLES = {
-    "quality": engine_tables.quality,
-    "seeds": engine_tables.seeds,
-    "startup": engine_tables.startup,
-    "contention": engine_tables.contention,
-    "faults": capture_tables.faults,
-    "poses": capture_tables.poses,
-    "scale": capture_tables.scale,
-    "baking": baking_tables.baking,
-    "pages": baking_tables.pages,
-    "meshes": mesh_table.meshes,
-    "viewer": viewer_table.viewer,
+TABLES = {  # each is imported only when it is asked for, since some need the extra `dev`
+    "quality": "engine_tables:quality",
+    "seeds": "engine_tables:seeds",
+    "startup": "engine_tables:startup",
+    "contention": "engine_tables:contention",
+    "faults": "capture_tables:faults",
+    "poses": "capture_tables:poses",
+    "scale": "capture_tables:scale",
+    "baking": "baking_tables:baking",
+    "pages": "baking_tables:pages",
+    "meshes": "mesh_table:meshes",
+    "viewer": "viewer_table:viewer",
 }
 
 
@@ -47,7 +43,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options, Path(scratch))
         print(devices.describe(bench.device))
-        for table in (TABLES[name] for name in options.tables or TABLES):
+        for table in (pkgutil.resolve_name(TABLES[name]) for name in options.tables or TABLES):
             print(f"\n## {table.__doc__}\n")
             for index, row in enumerate(table(bench)):
                 if index == 0:
