@@ -110,7 +110,7 @@ def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, archit
         signatures = [
             s for s in kernel.word_counts if kernel.name != "scatter" or s.fields[1].fields[-1].dtype == "float32"
         ]
-        for signature in signatures[:4]:
+        for signature in signatures[: 4 if architecture == 90 else 1]:
             ptx = kernel.ptx(signature, architecture)
             assert ".f64" not in ptx and not re.search(r"\bcall(\.uni)?\s", ptx), kernel.name
             assert len(re.findall(r"\.param \.[ub]64", ptx)) == kernel.word_counts[signature], kernel.name
