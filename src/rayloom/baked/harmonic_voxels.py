@@ -4,12 +4,16 @@ A row is 32 bytes: red, green and blue for harmonics 1 to 8 and then for the con
 three more spares. Tuning holds the same values as floats.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayloom.baked.cells import Lattice
+from rayloom.baked.sky import Sky
 from rayloom.baked.walking import Form, Table, density_of, density_slope
-from rayloom.compute.language import Vector, accumulate, exp, function, section, spread, to_float, vector
+from rayloom.compute.language import Buffer, Vector, accumulate, exp, function, section, spread, to_float, vector
 from rayloom.geometry.harmonics import harmonics
 
 FUNCTIONS, WIDTH = 9, 32
@@ -79,3 +83,19 @@ def finish(form: Form, colour: Vector, direction: Vector) -> Vector:
 @function
 def widen(colour: Vector) -> Vector:
     return colour
+
+
+class Tree(NamedTuple):
+    """The form of any tree over such voxels. Only an octree has `nodes`."""
+
+    lattice: Lattice
+    sky: Sky
+    rows: Buffer
+    walk: Any
+    locate: Any
+    nodes: Any = None
+    basis: Any = basis
+    fetch: Any = fetch
+    push: Any = push
+    finish: Any = finish
+    widen: Any = widen

@@ -4,17 +4,15 @@ Dense coarse voxels index sparse fine blocks. A ray leaps through the coarse gri
 each fine voxel.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from rayloom.baked import harmonic_voxels
-from rayloom.baked.cells import BLOCK, MISSING, Lattice, bit_of, block_place, rank, row_at
-from rayloom.baked.sky import Sky
+from rayloom.baked.cells import BLOCK, MISSING, bit_of, block_place, rank, row_at
+from rayloom.baked.harmonic_voxels import Tree
 from rayloom.baked.volume import HarmonicVolume
 from rayloom.baked.walking import CUTOFF, Leg, leaving, voxel_ahead
 from rayloom.compute.language import (
-    Buffer,
     Vector,
     absolute,
     function,
@@ -80,21 +78,8 @@ def locate(form: Any, box: int, point: Vector) -> tuple[bool, int]:
     return row != MISSING, row
 
 
-class Tree(NamedTuple):
-    lattice: Lattice
-    sky: Sky
-    rows: Buffer
-    walk: Any = walk
-    locate: Any = locate
-    basis: Any = harmonic_voxels.basis
-    fetch: Any = harmonic_voxels.fetch
-    push: Any = harmonic_voxels.push
-    finish: Any = harmonic_voxels.finish
-    widen: Any = harmonic_voxels.widen
-
-
 class NerfTree(HarmonicVolume):
     summary = "NerfTree: coarse voxels that index fine blocks of spherical harmonics"
 
     def form_over(self, rows: Tensor) -> Tree:
-        return Tree(self.lattice, self.sky, rows)
+        return Tree(self.lattice, self.sky, rows, walk, locate)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayloom.baked import harmonic_voxels
-from rayloom.baked.cells import Cells, Lattice
-from rayloom.baked.sky import Sky
+from rayloom.baked.cells import Cells
+from rayloom.baked.harmonic_voxels import Tree
 from rayloom.baked.volume import HarmonicVolume
 from rayloom.baked.walking import CUTOFF, Leg, leaving, voxel_ahead
 from rayloom.compute.kernels import kernel
@@ -107,20 +106,6 @@ def locate(form: Any, box: int, point: Vector) -> tuple[bool, int]:
     return leaf < 0, -1 - leaf
 
 
-class Octree(NamedTuple):
-    lattice: Lattice
-    sky: Sky
-    rows: Buffer
-    nodes: Nodes
-    walk: Any = walk
-    locate: Any = locate
-    basis: Any = harmonic_voxels.basis
-    fetch: Any = harmonic_voxels.fetch
-    push: Any = harmonic_voxels.push
-    finish: Any = harmonic_voxels.finish
-    widen: Any = harmonic_voxels.widen
-
-
 class PlenOctree(HarmonicVolume):
     summary = "PlenOctrees: an octree with spherical harmonics in its leaves"
 
@@ -128,5 +113,5 @@ class PlenOctree(HarmonicVolume):
     def nodes(self) -> Nodes:
         return build_nodes(self.cells)
 
-    def form_over(self, rows: Tensor) -> Octree:
-        return Octree(self.lattice, self.sky, rows, self.nodes)
+    def form_over(self, rows: Tensor) -> Tree:
+        return Tree(self.lattice, self.sky, rows, walk, locate, self.nodes)

@@ -19,7 +19,7 @@ from rayloom.baked.walking import Form, box_around, in_voxels, look, voxel_width
 from rayloom.compute import devices
 from rayloom.compute.arguments import Constant, Prepared
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, Vector, absolute, clamp, function, largest, to_float, to_int, vector, xyz
+from rayloom.compute.language import Buffer, Vector, absolute, clamp, function, largest, to_float, to_int, vector
 from rayloom.geometry.boxes import ENDLESS, span_within
 from rayloom.geometry.rays import CameraTable, Rays, pixel_ray
 from rayloom.geometry.space import Space
@@ -104,7 +104,7 @@ def query_samples(sample: int, form: Form, directions: Buffer, samples: Samples,
     shading.density[sample], channels = _query(form, samples.position[sample], direction)
     shading.colour[sample] = form.finish(form, channels, direction)
     if form.sky.side and samples.step[sample] >= SKY_STEP:
-        shading.colour[sample] = xyz(sky_colour(form.sky, direction))
+        shading.colour[sample] = sky_colour(form.sky, direction)
 
 
 class _Shader(NamedTuple):
