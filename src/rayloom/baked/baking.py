@@ -19,12 +19,13 @@ from rayloom.baked.cells import (
 )
 from rayloom.baked.projection import project, sky_picture
 from rayloom.baked.survey import LARGEST_WEIGHT, LEAST_WEIGHT, Sightings, survey
-from rayloom.baked.volume import BakedVolume
+from rayloom.baked.volume import BakedVolume, Projected
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, minimum, vector
 from rayloom.errors import RayloomError
 from rayloom.progress import Progress, Status
+from rayloom.scene.protocols import Field
 from rayloom.training.bounds import pixels_across
 from rayloom.volume.occupancy import grown
 from rayloom.volume.volume_scene import VolumeScene
@@ -34,7 +35,7 @@ MAX_CELLS = 2**26
 _CORNER_DETAIL, _VOXEL_DETAIL = 2.0, 3.0  # voxels for each pixel; interpolation needs fewer
 _LEAST_SIDE, _COARSE_SIDE = 64, 192
 _GROWTH, _ALLOWANCE = 2.6, 1.1  # visible voxels grow with this power of the side: faster than a thin surface's
-_USUAL_BLOCK_PLACES = 2**25
+_USUAL_BLOCK_PLACES, _EXAMPLES = 2**25, 2**18
 
 
 @kernel
@@ -90,6 +91,13 @@ def _survey(scene: VolumeScene[Any, Any], kind: type[BakedVolume], side: int | N
     return survey(scene, side or _rounded(min(finest, affordable)), coarse)
 
 
+def _examples(field: Field, cells: Cells, sightings: Sightings, *, on_corners: bool) -> Projected:
+    stride = math.ceil(cells.count / _EXAMPLES)
+    some = Cells(cells.side, cells.boxes, cells.places[::stride], cells.masks[::stride])
+    parts = [[column.clone() for column in part] for part in project(field, some, sightings, on_corners=on_corners)]
+    return Projected._make(map(torch.cat, zip(*parts, strict=True)))
+
+
 def bake_volume(
     scene: VolumeScene[Any, Any], kind: type[BakedVolume], side: int | None, progress: Progress
 ) -> tuple[BakedVolume, Tensor]:
@@ -102,9 +110,13 @@ def bake_volume(
         raise RayloomError("the scene shows nothing to its own cameras, so there is nothing to bake; train it longer")
     device, done = scene.device, 0
     rows = devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(device), device=device)
-    for part in project(scene.field, cells, sightings, kind.encoded, on_corners=kind.interpolated):
+    coding = kind.coding(lambda: _examples(scene.field, cells, sightings, on_corners=kind.interpolated))
+    for part in map(coding.rows, project(scene.field, cells, sightings, on_corners=kind.interpolated)):
         rows[done : done + len(part)] = part
         done += len(part)
         progress(Status("averaging", done / len(rows), f"{done / 1e6:.1f} million voxels"))
     sky = sky_picture(scene.field, 2 * cells.side, device) if scene.space.sky else rows.new_zeros(0, 0, 3).byte()
-    return kind(cells, rows.round().byte(), sky), rows
+    volume = kind(cells, rows.round().byte(), sky)
+    for name, weights in coding.weights.items():
+        volume.weights[name].copy_(weights)
+    return volume, rows

@@ -27,13 +27,6 @@ NETWORK = Network(
 )
 
 
-def initial_weights() -> Tensor:
-    """It starts by adding nothing."""
-    weights = NETWORK.initial_weights(torch.Generator().manual_seed(0))
-    NETWORK.blocks[-1].of(weights).zero_()
-    return weights
-
-
 def columns_of(weights: Tensor) -> Tensor:
     """(rows, HIDDEN): what each input of the first two layers adds to its results, then each output's weights."""
     *hidden, last = (block.of(weights) for block in NETWORK.blocks)

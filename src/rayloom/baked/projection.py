@@ -6,7 +6,7 @@ directions, around the mean of the rays that saw it and as wide as they were spr
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from rayloom.baked.cells import BLOCK_VOXELS, MISSING, Cells, Lattice, rank, row
 from rayloom.baked.harmonic_voxels import CONSTANT_HARMONIC, FUNCTIONS
 from rayloom.baked.sky import folded, unfolded
 from rayloom.baked.survey import Sightings, position_of
+from rayloom.baked.volume import Projected
 from rayloom.baked.walking import byte_of, voxel_width
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
@@ -45,8 +46,10 @@ from rayloom.scene.protocols import Field, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP
 from rayloom.volume.tracer import SKY_DISTANCE, new_span
 
+DIRECTIONS = 20  # in each cap
+
 _HEADINGS, _WIDTHS = 32, 6  # caps: their middles on a square of directions, and their sizes
-_DIRECTIONS, _RIDGE = 20, 0.002
+_RIDGE = 0.002
 _SPREAD, _CORNER_SPREAD = 0.25, 0.1  # of a voxel's samples from its middle; interpolation blurs corners already
 _FIRST_GROUP = 0x330033
 _DARKEST = 0.004
@@ -65,15 +68,14 @@ class Plan(NamedTuple):
     fits: Buffer  # (caps · directions, 9) what the logit in each direction adds to each coefficient
 
 
-class Projected(NamedTuple):
-    density: Buffer  # as a byte, before rounding
-    coefficients: Buffer  # (voxels, 9 · 3)
-    colour: Buffer  # the mean over its cap
+class _Groups(NamedTuple):
+    start: Buffer  # its first sample
+    weight: Buffer
 
 
-def _caps(count: int) -> Tensor:
-    """(caps, 1 + count, 3): each cap's middle, and a spiral of directions that covers it evenly."""
-    steps = (torch.arange(_HEADINGS) + 0.5) / _HEADINGS
+def cap_directions() -> Tensor:
+    """(caps, DIRECTIONS, 3): each cap's middle, and a spiral of directions that covers it evenly."""
+    steps, count = (torch.arange(_HEADINGS) + 0.5) / _HEADINGS, DIRECTIONS - 1
     middles = folded(torch.cartesian_prod(steps, steps))[:, None, None]
     across = torch.linalg.cross(middles, torch.tensor([0.3, 0.5, 0.81]).expand_as(middles))
     across /= across.norm(dim=-1, keepdim=True)
@@ -117,13 +119,13 @@ def _cap_of(mean: Vector) -> int:
 
 
 @kernel
-def place_probes(index: int, first_block: int, plan: Plan, span: Buffer, starts: Buffer, samples: Samples) -> None:
+def place_probes(index: int, first_block: int, plan: Plan, span: Buffer, groups: _Groups, samples: Samples) -> None:
     """A group's samples are one for each direction of its cap, where most of it is seen, and then its voxels'."""
     group, side = 8 * first_block + index, plan.cells.side
     members = left = _members(plan.cells, group)
     if members == 0:
         return
-    starts[index] = first = reserve(span, plan.directions + plan.points * count_bits(members))
+    groups.start[index] = first = reserve(span, plan.directions + plan.points * count_bits(members))
     sums, heart, sample = vector(0.0, 0.0, 0.0, 0.0), vector(0.0, 0.0, 0.0), first + plan.directions
     middle = 0.0 if plan.on_corners else 0.5
     while left != 0:
@@ -134,6 +136,7 @@ def place_probes(index: int, first_block: int, plan: Plan, span: Buffer, starts:
         for point in range(plan.points):
             samples.position[sample] = position_of(voxel, middle + plan.offsets[point], side)
             sample += 1
+    groups.weight[index] = sums.x
     ray, width = (
         _cap_of(section(sums, 1, 3) / sums.x) * plan.directions,
         voxel_width(plan.cells, plan.places[group >> 3].x),
@@ -157,11 +160,11 @@ def _ninefold(colour: Vector) -> Vector:
 
 @kernel
 def reduce_probes(
-    index: int, first_block: int, plan: Plan, starts: Buffer, samples: Samples, shading: Shading, result: Projected
+    index: int, first_block: int, plan: Plan, groups: _Groups, samples: Samples, shading: Shading, result: Projected
 ) -> None:
     """How the colour changes with direction is the group's, and its level is each voxel's own."""
     group, cells = 8 * first_block + index, plan.cells
-    left, first = _members(cells, group), starts[index]
+    left, first = _members(cells, group), groups.start[index]
     if left == 0:
         return
     ahead, mean, coefficients = shading.colour[first], vector(0.0, 0.0, 0.0), _ninefold(vector(0.0, 0.0, 0.0))
@@ -180,21 +183,20 @@ def reduce_probes(
         colour, first = colour / opacities, first + plan.points
         result.density[row] = byte_of(exp(logs / to_float(plan.points)))
         result.coefficients[row] = vector((constant + _logit(colour)) / CONSTANT_HARMONIC, section(coefficients, 3, 24))
-        result.colour[row] = colour + mean - ahead
+        result.colour[row], result.cap[row] = colour + mean - ahead, samples.ray[groups.start[index]]
+        result.seen[row] = groups.weight[index]
 
 
 def _rays(directions: Tensor) -> Rays:
     return Rays(torch.zeros_like(directions), directions, *directions.new_zeros(2, len(directions)))
 
 
-def project(
-    field: Field, cells: Cells, sightings: Sightings, encoded: Callable[..., Tensor], *, on_corners: bool
-) -> Iterator[Tensor]:
-    """The rows of `cells`, some at a time, as `encoded` makes them from the parts of `Projected`."""
+def project(field: Field, cells: Cells, sightings: Sightings, *, on_corners: bool) -> Iterator[Projected]:
+    """The voxels of `cells`, some at a time. Each part overwrites the last."""
     device, gpu = cells.device, devices.is_gpu(cells.device)
     corners = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3)
     offsets = corners[corners.prod(1) > 0] * (_CORNER_SPREAD if on_corners else _SPREAD)
-    caps = _caps(_DIRECTIONS - 1)
+    caps = cap_directions()
     plan = Plan(
         cells=cells.lattice(leaps=False),
         places=cells.places,
@@ -210,15 +212,16 @@ def project(
     voxels, room = blocks * BLOCK_VOXELS, blocks * (8 * plan.directions + BLOCK_VOXELS * plan.points)
     samples, shading = Samples.zeros(room, device), Shading.zeros(room, 3, device)
     shader, span = field.shader(_rays(caps.flatten(0, 1).to(device)), samples, shading), new_span(device)
-    result = Projected(*(torch.empty(voxels, *shape, device=device) for shape in ((), (3 * FUNCTIONS,), (3,))))
-    starts, firsts = torch.empty(8 * blocks, dtype=torch.int32, device=device), cells.firsts[::blocks].tolist()
+    result = Projected(*(torch.empty(voxels, *shape, device=device) for shape in ((), (3 * FUNCTIONS,), (3,), (), ())))
+    result = result._replace(cap=result.cap.int())
+    groups = _Groups(*(torch.empty(8 * blocks, dtype=kind, device=device) for kind in (torch.int32, torch.float32)))
+    firsts = cells.firsts[::blocks].tolist()
     for part, (first, end) in enumerate(itertools.pairwise([*firsts, cells.count])):
-        groups = 8 * min(blocks, len(cells.masks) - part * blocks)
-        place_probes(groups, part * blocks, plan, span.zero_(), starts, samples)
+        count = 8 * min(blocks, len(cells.masks) - part * blocks)
+        place_probes(count, part * blocks, plan, span.zero_(), groups, samples)
         shader.shade(span)
-        reduce_probes(groups, part * blocks, plan, starts, samples, shading, result)
-        density, coefficients, colour = (column[: end - first] for column in result)
-        yield encoded(density, coefficients.view(-1, FUNCTIONS, 3), colour)
+        reduce_probes(count, part * blocks, plan, groups, samples, shading, result)
+        yield Projected._make(column[: end - first] for column in result)
 
 
 def sky_picture(field: Field, side: int, device: torch.device) -> Tensor:

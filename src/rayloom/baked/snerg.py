@@ -4,6 +4,7 @@ The corners of voxels hold a diffuse colour, four features and a density, which 
 A block of the atlas has all 5³ corners of its voxels, so a sample never looks beyond its block.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from torch import Tensor
 from rayloom.baked import deferred
 from rayloom.baked.cells import BLOCK, BLOCK_VOXELS, MISSING, Cells, Lattice, bit_of, block_place, row_at, voxel_of
 from rayloom.baked.deferred import CHANNELS, NETWORK, OPACITY, DeferredFinisher
+from rayloom.baked.features import FeatureCoder
 from rayloom.baked.sky import Sky
-from rayloom.baked.volume import BakedVolume
+from rayloom.baked.volume import BakedVolume, Coding, Projected
 from rayloom.baked.walking import CUTOFF, Leg, Table, density_of, density_slope
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
@@ -50,7 +52,6 @@ from rayloom.training.optimiser import Parameter
 
 SLOTS = 125  # corners in a block, at 25 x + 5 y + z
 _WINDOW_ON_CPU, _WINDOW_ON_GPU = 16, 4
-_FEATURE_SCALE = 150.0
 _NETWORK_RATE = 0.01
 
 
@@ -213,17 +214,20 @@ class Snerg(BakedVolume):
 
     def __init__(self, cells: Cells, rows: Tensor, sky: Tensor) -> None:
         super().__init__(cells, rows, sky)
-        self._weights = self.weights["weights"] = deferred.initial_weights().to(self.device)
+        self._weights = self.weights["weights"] = torch.zeros(NETWORK.size, device=self.device)
         links = torch.empty(len(cells.masks), SLOTS, dtype=torch.int32, device=self.device)
         masks = torch.empty_like(cells.masks)
         link_corners(len(masks), cells.lattice(leaps=False), cells.places, links.view(-1), masks)
         self.solid, self._links = Cells(cells.side, cells.boxes, cells.places, masks), links[masks != 0].view(-1)
 
     @staticmethod
-    def encoded(density: Tensor, coefficients: Tensor, colour: Tensor) -> Tensor:
-        """The features start as the strongest harmonics of the brightness."""
-        features = 128 + _FEATURE_SCALE * coefficients[:, [1, 2, 3, 6]].mean(2)
-        return torch.cat([255 * colour, features, density[:, None]], 1).clamp_(0, 255)
+    def coding(examples: Callable[[], Projected]) -> Coding:
+        coder = FeatureCoder(examples())
+
+        def rows(voxels: Projected) -> Tensor:
+            return torch.cat([255 * coder.channels(voxels), voxels.density[:, None].clamp(0, 255)], 1)
+
+        return Coding(rows, {"weights": coder.decoder})
 
     @cached_property
     def lattice(self) -> Lattice:

@@ -1,8 +1,7 @@
 """A baked volume is a field, and its own sampler: a frame is one kernel, from the camera to the finished pixels."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol
@@ -12,99 +11,26 @@ import torch
 from torch import Tensor
 
 from rayloom.baked import harmonic_voxels
-from rayloom.baked.beams import clear_distance
 from rayloom.baked.cells import MAX_SIDE, SIDE_MULTIPLE, Cells, Lattice
-from rayloom.baked.sky import Sky, sky_colour
-from rayloom.baked.walking import Form, box_around, in_voxels, look, voxel_width
-from rayloom.compute import devices
-from rayloom.compute.arguments import Constant, Prepared
-from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, Vector, absolute, clamp, function, largest, to_float, to_int, vector
-from rayloom.geometry.boxes import ENDLESS, span_within
-from rayloom.geometry.rays import CameraTable, Rays, pixel_ray
+from rayloom.baked.drawing import draw_frame, query_density, query_samples, trace_rays
+from rayloom.baked.sky import Sky
+from rayloom.baked.walking import Form
+from rayloom.compute.arguments import Prepared
+from rayloom.compute.language import Buffer
+from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Pixels, Samples, Shading
-from rayloom.scene.scene import Framing, History, Picture, develop
+from rayloom.scene.scene import Framing, History, Picture
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
-from rayloom.volume.compositing import SKY_STEP, Blend
+from rayloom.volume.compositing import Blend
 from rayloom.volume.volume_scene import VolumeScene
-
-_TILE = 4  # pixels across, for which a CPU crosses empty space together; a GPU's thread takes one pixel
-_LENS_MARGIN, _NOTHING = 1.05, float("nan")
-_BAND = 16  # rows of tiles that are drawn together, column by column, so that neighbouring rays share their voxels
 
 
 @dataclass(frozen=True)
 class Settings:
     resolution: int = setting(512, SIDE_MULTIPLE, MAX_SIDE, "voxels across each box", multiple=SIDE_MULTIPLE)
-
-
-@function
-def _pixel_seen(form: Form, origin: Vector, direction: Vector, span: Vector, clear: float) -> Pixels:
-    channels, light, distance = look(form, origin, direction, span, clear, 0.5)
-    return Pixels(form.finish(form, channels, direction), light, distance)
-
-
-@function
-def _clear_for_tile(lattice: Lattice, camera: CameraTable, corner: Vector, tile: int) -> float:
-    direction, spread = pixel_ray(camera, 0, corner + 0.5 * to_float(tile - 1))[0], 0.0
-    for each in range(4):
-        outermost = pixel_ray(camera, 0, corner + (tile - 1) * vector(each & 1, each >> 1))[0]
-        spread = max(spread, largest(absolute(outermost - direction)))
-    return clear_distance(lattice, camera.position[0], direction, _LENS_MARGIN * spread)
-
-
-@kernel
-def draw_pixels(index: int, form: Form, framing: Framing, tile: int, across: int, picture: Picture) -> None:
-    camera, (band, column) = framing.camera, divmod(index // _BAND, across)
-    corner = tile * vector(column, band * _BAND + index % _BAND)
-    size, origin = to_int(camera.size[0]), camera.position[0]
-    clear = _clear_for_tile(form.lattice, camera, corner, tile) if tile > 1 and not camera.wide else 0.0
-    for row in range(corner.y, min(corner.y + tile, size.y)):
-        for column in range(corner.x, min(corner.x + tile, size.x)):
-            if clear == ENDLESS and not form.sky.side:
-                develop(framing, picture, row * size.x + column, origin, 1.0, Pixels(0.0 * origin, 1.0, _NOTHING))
-                continue
-            direction, footprint = pixel_ray(camera, 0, vector(column, row))
-            seen = _pixel_seen(form, origin, direction, span_within(framing.crop, origin, direction), clear)
-            develop(framing, picture, row * size.x + column, direction, footprint, seen)
-
-
-@kernel
-def trace_rays(ray: int, form: Form, origins: Buffer, directions: Buffer, spans: Buffer, pixels: Pixels) -> None:
-    span = vector(0.0, ENDLESS) if spans is None else spans[ray]
-    pixels.colour[ray], pixels.transmittance[ray], pixels.distance[ray] = _pixel_seen(
-        form, origins[ray], directions[ray], span, 0.0
-    )
-
-
-@function
-def _query(form: Form, point: Vector, direction: Vector) -> tuple[float, Vector]:
-    """The density for each unit of length, and the channels."""
-    lattice = form.lattice
-    box = box_around(lattice, point)
-    within = clamp(in_voxels(lattice, box, point), 0.0, to_float(lattice.side) - 0.001)
-    found, place = form.locate(form, box, within)
-    if not (found and largest(absolute(point)) <= to_float(1 << box)):
-        return 0.0, form.widen(vector(0.0, 0.0, 0.0))
-    density, channels = form.fetch(form, place, form.basis(form, direction))
-    return density / voxel_width(lattice, box), channels
-
-
-@kernel
-def query_density(point: int, form: Form, positions: Buffer, density: Buffer) -> None:
-    density[point] = _query(form, positions[point], vector(0.0, 0.0, 1.0))[0]
-
-
-@kernel
-def query_samples(sample: int, form: Form, directions: Buffer, samples: Samples, shading: Shading) -> None:
-    direction = directions[samples.ray[sample]]
-    shading.density[sample], channels = _query(form, samples.position[sample], direction)
-    shading.colour[sample] = form.finish(form, channels, direction)
-    if form.sky.side and samples.step[sample] >= SKY_STEP:
-        shading.colour[sample] = sky_colour(form.sky, direction)
 
 
 class _Shader(NamedTuple):
@@ -133,6 +59,21 @@ class Finisher(Protocol):
         """Adds what `backward` found to the parameters' gradients."""
 
 
+class Projected(NamedTuple):
+    """A field, averaged over voxels."""
+
+    density: Buffer  # as a byte, before rounding
+    coefficients: Buffer  # (voxels, 9 · 3)
+    colour: Buffer  # the mean over its cap: the directions that it is seen in
+    cap: Buffer  # the first of that cap's rows in `cap_directions`
+    seen: Buffer  # the weight that rays gave to it and its neighbours
+
+
+class Coding(NamedTuple):
+    rows: Callable[[Projected], Tensor]  # as floats
+    weights: Mapping[str, Tensor]  # that a network starts with
+
+
 class BakedVolume(ABC):
     """Sparse cells with a row of bytes each.
 
@@ -153,8 +94,8 @@ class BakedVolume(ABC):
 
     @staticmethod
     @abstractmethod
-    def encoded(density: Tensor, coefficients: Tensor, colour: Tensor) -> Tensor:
-        """Rows as floats, from the density (cells,) in bytes, harmonics (cells, 9, 3), and the usual colour."""
+    def coding(examples: Callable[[], Projected]) -> Coding:
+        """A form may fit its coding to some of the scene's voxels."""
 
     @abstractmethod
     def form_over(self, rows: Tensor) -> Form:
@@ -241,8 +182,8 @@ class HarmonicVolume(BakedVolume):
     width, rates, interpolated = harmonic_voxels.WIDTH, harmonic_voxels.RATES, False
 
     @staticmethod
-    def encoded(density: Tensor, coefficients: Tensor, colour: Tensor) -> Tensor:
-        return harmonic_voxels.encoded(density, coefficients)
+    def coding(examples: Callable[[], Projected]) -> Coding:
+        return Coding(lambda voxels: harmonic_voxels.encoded(voxels.density, voxels.coefficients.view(-1, 9, 3)), {})
 
     def finisher(self, rays: Rays) -> Finisher:
         return _Unchanged(len(rays.origin), self.device)
@@ -250,9 +191,7 @@ class HarmonicVolume(BakedVolume):
 
 class BakedScene(VolumeScene[BakedVolume, BakedVolume]):
     def draw(self, framing: Framing, picture: Picture) -> None:
-        tile = 1 if devices.is_gpu(self.device) else _TILE
-        across, down = (math.ceil(pixels / tile) for pixels in framing.camera.size[0].tolist())
-        draw_pixels(across * math.ceil(down / _BAND) * _BAND, self.field.form, framing, Constant(tile), across, picture)
+        draw_frame(self.field.form, framing, picture)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.field.tensors()

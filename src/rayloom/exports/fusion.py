@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, clamp, function, to_float, to_int, vector
-from rayloom.exports.region import Lattice, Region
+from rayloom.exports.region import PointGrid, Region
 from rayloom.exports.triangles import Triangles
 from rayloom.exports.views import Views, sight
 from rayloom.progress import Progress, Status
@@ -51,7 +51,7 @@ def widen_marks(point: int, marks: Buffer, shape: Vector, state: Buffer) -> None
 
 @kernel
 def fuse_views(
-    index: int, first: int, views: Views, lattice: Lattice, reach: float, state: Buffer, signed: Buffer
+    index: int, first: int, views: Views, lattice: PointGrid, reach: float, state: Buffer, signed: Buffer
 ) -> None:
     """The weighted mean of the views' distances to the surface, in units of `reach`; positive in empty space."""
     point = first + index
@@ -86,11 +86,11 @@ def tightened(region: Region, hits: Iterable[Tensor], resolution: int) -> Region
     return region._replace(low=np.maximum(low - margin, region.low), high=np.minimum(high + margin, region.high))
 
 
-def fuse(views: Views, hits: Iterable[Tensor], region: Region, lattice: Lattice, progress: Progress) -> Triangles:
+def fuse(views: Views, hits: Iterable[Tensor], region: Region, lattice: PointGrid, progress: Progress) -> Triangles:
     """The surface that the views agree on. It is open where none of them sees."""
     state = _band(hits, region, lattice, views.distance.device)
     signed, reach = torch.zeros(len(state), device=state.device), TRUNCATION * lattice.cell
-    in_kernels = Lattice._make([lattice.origin, tuple(lattice.steps), np.array(lattice.shape)])
+    in_kernels = PointGrid._make([lattice.origin, tuple(lattice.steps), np.array(lattice.shape)])
     for first in range(0, len(state), _POINTS_AT_ONCE):
         count = min(_POINTS_AT_ONCE, len(state) - first)
         fuse_views(count, first, views, in_kernels, reach, state, signed)
@@ -98,7 +98,7 @@ def fuse(views: Views, hits: Iterable[Tensor], region: Region, lattice: Lattice,
     return _zero_crossing(signed.view(lattice.shape).cpu(), (state == _KNOWN).view(lattice.shape).cpu(), lattice)
 
 
-def _band(hits: Iterable[Tensor], region: Region, lattice: Lattice, device: torch.device) -> Tensor:
+def _band(hits: Iterable[Tensor], region: Region, lattice: PointGrid, device: torch.device) -> Tensor:
     marks, state = (torch.zeros(math.prod(lattice.shape), dtype=torch.uint8, device=device) for _ in range(2))
     shape = np.array(lattice.shape)
     for local in filter(len, hits):
@@ -107,7 +107,7 @@ def _band(hits: Iterable[Tensor], region: Region, lattice: Lattice, device: torc
     return state
 
 
-def _zero_crossing(signed: Tensor, known: Tensor, lattice: Lattice) -> Triangles:
+def _zero_crossing(signed: Tensor, known: Tensor, lattice: PointGrid) -> Triangles:
     # scikit-image looks up a cell's mask at its last corner.
     crossed = torch.zeros_like(known)
     outside, inside = known & (signed > 0), known & (signed < 0)

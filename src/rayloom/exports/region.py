@@ -11,7 +11,7 @@ from rayloom.geometry.boxes import Crop
 Array = NDArray[np.float64]
 
 
-class Lattice(NamedTuple):
+class PointGrid(NamedTuple):
     """Point (i, j, k) is at origin + (i, j, k) @ steps."""
 
     origin: Array
@@ -54,8 +54,8 @@ class Region(NamedTuple):
         local = np.stack(np.meshgrid(*np.linspace(self.low, self.high, count).T), -1)
         return self.centre + local.reshape(-1, 3) @ self.axes
 
-    def lattice(self, resolution: int) -> Lattice:
+    def lattice(self, resolution: int) -> PointGrid:
         """From wall to wall, with `resolution` cells along the longest side. They are as near to cubes as fits."""
         cells = np.maximum(np.rint((self.high - self.low) * resolution / self.side), 1)
         steps = self.axes * ((self.high - self.low) / cells)[:, None]
-        return Lattice(self.centre + self.low @ self.axes, steps, tuple(int(count) + 1 for count in cells))
+        return PointGrid(self.centre + self.low @ self.axes, steps, tuple(int(count) + 1 for count in cells))

@@ -29,6 +29,12 @@ class Output(NamedTuple):
     width: int
     activation: Activation = "none"
 
+    def activated(self, result: Tensor) -> Tensor:
+        value = result[:, : self.width]
+        if self.activation == "exp":
+            return value.clamp(*EXP_RANGE).exp()
+        return value.sigmoid() if self.activation == "sigmoid" else value
+
 
 class Block(NamedTuple):
     """The (rows, columns) matrix that takes value `source` to value `target`, row-major at `offset` in the weights."""
@@ -78,6 +84,14 @@ class Network(NamedTuple):
             if block.target in needed:
                 needed.add(block.source)
         return sorted(needed)
+
+    def evaluate(self, weights: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """The outputs, in plain PyTorch and so with autograd."""
+        values = list(inputs)
+        for target, layer in enumerate(self.layers, len(inputs)):
+            first, *others = (values[b.source] @ b.of(weights).T for b in self.blocks if b.target == target)
+            values.append(sum(others, first).relu() if layer.relu else sum(others, first))
+        return [output.activated(values[output.value]) for output in self.outputs]
 
     def initial_weights(self, generator: torch.Generator | None = None) -> Tensor:
         """Glorot's uniform initialisation."""

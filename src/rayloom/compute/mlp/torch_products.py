@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from rayloom.compute.mlp.network import EXP_RANGE, Network, Output
+from rayloom.compute.mlp.network import Network, Output
 
 _VALUES_AT_ONCE = 2**25  # over all layers; bounds the memory of a pass
 
@@ -28,17 +28,10 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor[:, None] if tensor.dim() == 1 else tensor
 
 
-def _activated(output: Output, sums: dict[int, Tensor]) -> Tensor:
-    value = sums[output.value][:, : output.width]
-    if output.activation == "exp":
-        return value.clamp(*EXP_RANGE).exp()
-    return value.sigmoid() if output.activation == "sigmoid" else value
-
-
 def _slope(output: Output, sums: dict[int, Tensor]) -> Tensor | float:
     if output.activation == "none":
         return 1.0
-    result = _activated(output, sums)
+    result = output.activated(sums[output.value])
     return result if output.activation == "exp" else result * (1 - result)
 
 
@@ -64,7 +57,7 @@ class TorchProductEvaluator:
             _, sums = self._values(self.network.needed_for(outputs), inputs, part)
             for output, tensor in zip(self.network.outputs, outputs, strict=True):
                 if tensor is not None:
-                    _as_rows(tensor)[part] = _activated(output, sums)
+                    _as_rows(tensor)[part] = output.activated(sums[output.value])
 
     @torch.no_grad()
     def backward(
