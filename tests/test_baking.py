@@ -82,6 +82,14 @@ def test_a_frame_is_one_kernel_and_no_call_of_the_fields_networks(form, baked, s
     assert len(graphs.Graph(lambda: scene.render(camera)).launches) == 1
 
 
+def test_snerg_changes_with_the_view_before_any_tuning(trained, still_life):
+    scene, camera = rayloom.bake(trained, steps=0), still_life.held_out[0].camera
+    wanted, shiny = trained.render(camera).rgb, scene.render(camera).rgb
+    scene.field.weights["weights"].zero_()
+    scene.field.settle(scene.field.rows)
+    assert (shiny - wanted).square().mean() < 0.9 * (scene.render(camera).rgb - wanted).square().mean()
+
+
 def test_snergs_last_stage_changes_only_the_tiny_network_and_lowers_the_error(trained):
     volume, rows = baking.bake_volume(trained, Snerg, None, lambda status: None)
     tuner = tuning.stages(volume, rows, Renderings(trained, volume.cells.side))[-1].start()
