@@ -16,7 +16,7 @@ from rayloom.baked import tuning
 from rayloom.compute import cuda, devices, threads
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp import choice, tensor_cores, vector_units
-from rayloom.volume import marcher
+from rayloom.volume import sampling
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _MAY_MIX = {"__set__", "copy_", "to", "_has_compatible_shallow_copy_type"}
@@ -99,7 +99,7 @@ def pretend_gpu():
         patch.setattr(torch.cuda, "current_device", lambda: 0)
         patch.setattr(torch.cuda, "synchronize", lambda device: None)
         patch.setattr(torch, "Generator", _Generator)
-        patch.setattr(marcher, "_GPU_ROOM", (2**14, 2**18))
+        patch.setattr(sampling, "_GPU_ROOM", (2**14, 2**18))
         patch.setattr(tuning, "_GPU_RAYS", 2**12)
         with _Marks():
             yield captured

@@ -215,7 +215,10 @@ def test_depth_maps_place_the_surfaces_that_few_photographs_cannot(landscape, tm
 
 
 def test_a_moving_scene_is_pointed_out(still_life, caplog):
-    views = tuple(dataclasses.replace(view, time=index / 100) for index, view in enumerate(still_life.views))
+    views = tuple(
+        dataclasses.replace(view, camera=dataclasses.replace(view.camera, time=index / 100))
+        for index, view in enumerate(still_life.views)
+    )
     rayloom.train(dataclasses.replace(still_life, views=views), steps=1)
     assert "whatever moves will be blurred" in caplog.text
 

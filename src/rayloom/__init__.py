@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from rayloom.api.bake import bake
     from rayloom.api.captures import open_capture
     from rayloom.api.demo import demo
+    from rayloom.api.edit import edit
     from rayloom.api.evaluate import Scores, evaluate
     from rayloom.api.export import Exported, export, extract_mesh
     from rayloom.api.info import info
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from rayloom.api.train import Interrupted, train
     from rayloom.captures.capture import Capture, View
     from rayloom.captures.load import NoPosesError, load_cameras, load_capture
+    from rayloom.editing.edit import Edit
     from rayloom.errors import DivergedError, RayloomError
     from rayloom.exports.mesh import Mesh
     from rayloom.geometry.boxes import Box
@@ -29,6 +31,7 @@ __all__ = [
     "Camera",
     "Capture",
     "DivergedError",
+    "Edit",
     "Exported",
     "Interrupted",
     "Mesh",
@@ -43,6 +46,7 @@ __all__ = [
     "Viewer",
     "bake",
     "demo",
+    "edit",
     "evaluate",
     "export",
     "extract_mesh",
@@ -65,6 +69,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "api.bake": ("bake",),
     "api.captures": ("open_capture",),
     "api.demo": ("demo",),
+    "api.edit": ("edit",),
     "api.evaluate": ("Scores", "evaluate"),
     "api.export": ("Exported", "export", "extract_mesh"),
     "api.info": ("info",),
@@ -74,6 +79,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "api.train": ("Interrupted", "train"),
     "captures.capture": ("Capture", "View"),
     "captures.load": ("NoPosesError", "load_cameras", "load_capture"),
+    "editing.edit": ("Edit",),
     "errors": ("DivergedError", "RayloomError"),
     "exports.mesh": ("Mesh",),
     "geometry.boxes": ("Box",),

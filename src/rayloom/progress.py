@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Status(NamedTuple):
     done: float  # from 0 to 1
     detail: str = ""
     seconds_left: float | None = None  # where the task knows better than its pace so far
+    figures: Mapping[str, float] | None = None  # of training: its steps, its PSNR, and counts for each ray
 
 
 Progress = Callable[[Status], None]

@@ -2,13 +2,14 @@
 
 import operator
 import threading
-import time
 from collections.abc import Mapping
 from pathlib import Path
+from time import perf_counter
 
 import torch
 
 from rayloom.api.models import FORMS, FilePath, find_form
+from rayloom.api.moments import still
 from rayloom.api.own_photographs import own_photographs
 from rayloom.baked.baking import bake_volume
 from rayloom.baked.cells import BLOCK, MAX_BLOCK_PLACES
@@ -37,6 +38,7 @@ def bake(
     form: str = DEFAULT_FORM,
     *,
     capture: Capture | FilePath | None = None,
+    time: float | None = None,
     seconds: float | None = None,
     steps: int | None = None,
     settings: Mapping[str, float | str] | None = None,
@@ -49,12 +51,13 @@ def bake(
     Args:
         form: "snerg", "nerftree" or "plenoctree".
         capture: the one that the scene was trained on, or its path. Without it, tuning follows the scene's renderings.
+        time: the moment to bake, of a scene that moves.
         seconds, steps: the budget of the tuning; zero skips it. With neither, it suits the device and the scene.
         settings: `resolution`, the voxels across each box.
         output: where to save the result.
         force: replace an existing output.
     """
-    began, kind = time.perf_counter(), find_form(form)
+    began, kind, scene = perf_counter(), find_form(form), still(scene, time)
     if not isinstance(scene, VolumeScene):
         raise RayloomError(f"a scene of the method {scene.history.method} has no field to bake; train one with ngp")
     if not scene.history.cameras:
@@ -78,7 +81,9 @@ def bake(
         photographs = None if capture is None else own_photographs(scene, capture, progress)
         volume, rows = bake_volume(scene, kind, side, progress)
         known = scene.history
-        history = History(form, {"resolution": volume.cells.side}, known.cameras, corrections=known.corrections)
+        history = History(
+            form, {"resolution": volume.cells.side}, known.cameras, corrections=known.corrections, altered=known.altered
+        )
         baked = BakedScene(volume, volume, scene.space, history, scene.device)
         if not skipped:
             lessons: Lessons
@@ -86,7 +91,7 @@ def bake(
                 lessons = Photographs(*photographs, scene.space, volume.cells.side)
             else:
                 lessons = Renderings(scene, volume.cells.side)
-            budget = budget or _default_budget(lessons, scene.device, time.perf_counter() - began)
+            budget = budget or _default_budget(lessons, scene.device, perf_counter() - began)
             loop = Loop(baked, stages(volume, rows, lessons), budget)
             loop.run(threading.Event(), lambda: None, lambda status: progress(status._replace(task="tuning")))
             del loop, lessons, photographs

@@ -31,10 +31,17 @@ class Scores:
 
 
 def pose_finder(scene: Scene) -> Callable[[View], list[int]]:
-    """A function that gives the places, among the scene's training cameras, of those in a view's pose."""
+    """A function that gives the places, among the scene's training cameras, of those in a view's pose and time."""
     scale = np.array([1, 1, 1, scene.space.radius])
     trained = np.stack([camera.pose for camera in scene.history.cameras])
-    return lambda view: np.flatnonzero((np.abs(trained - view.camera.pose) / scale).max((1, 2)) <= _SAME_POSE).tolist()
+    times = np.array([camera.time for camera in scene.history.cameras], float)
+
+    def find(view: View) -> list[int]:
+        at_other_times = np.abs(times - np.array(view.time, float)) > _SAME_POSE  # false where either has none
+        same_pose = (np.abs(trained - view.camera.pose) / scale).max((1, 2)) <= _SAME_POSE
+        return np.flatnonzero(same_pose & ~at_other_times).tolist()
+
+    return find
 
 
 def unseen(scene: Scene, views: Sequence[View]) -> list[View]:

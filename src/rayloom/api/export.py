@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rayloom.api.bake import bake
 from rayloom.api.models import FilePath
+from rayloom.api.moments import still
 from rayloom.baked.snerg import Snerg
 from rayloom.baked.volume import BakedScene, HarmonicVolume
 from rayloom.compute import threads
@@ -59,7 +60,7 @@ def extract_mesh(
             one for every 16 texels.
         texture: also paint a texture, of `texture_size` texels a side: from 256 to 8192, and 2048 by default.
     """
-    if not isinstance(scene, VolumeScene):
+    if not isinstance(scene := still(scene, None), VolumeScene):
         raise RayloomError(f"a scene of the method {scene.history.method} has no volume to mesh; train one with ngp")
     _check_limits(resolution=resolution, faces=faces, texture_size=texture_size)
     if texture:
@@ -147,6 +148,7 @@ def export(
     texture: bool = False,
     texture_size: int | None = None,
     title: str | None = None,
+    time: float | None = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> Exported:
@@ -159,6 +161,7 @@ def export(
     Args:
         points: write a point cloud instead, with colours and normals.
         title: of a web page; the file's name by default.
+        time: the moment to export, of a scene that moves.
         force: replace existing files.
     """
     path = Path(path)
@@ -181,7 +184,7 @@ def export(
         check_free(file, force=force)
         if file.is_dir():
             raise RayloomError(f"{file}: is a folder; choose another name")
-    return chosen.export(scene, path, progress=progress, **options)
+    return chosen.export(still(scene, time), path, progress=progress, **options)
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def _model(path: Path) -> dict[str, Any]:
         "steps": history.steps,
         "seconds": history.seconds,
         "finished": history.finished,
+        "moves": scene.moves,
         "trained_images": len(history.cameras),
         "megabytes": path.stat().st_size / 1e6,
         "space": describe_space(space),

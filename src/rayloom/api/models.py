@@ -9,6 +9,7 @@ import torch
 
 from rayloom.baked.volume import BakedVolume
 from rayloom.compute import devices
+from rayloom.editing import edited_scene
 from rayloom.errors import RayloomError
 from rayloom.progress import log
 from rayloom.scene import model_file
@@ -18,6 +19,12 @@ from rayloom.training.stages import Method
 
 METHODS = {  # each module has a METHOD, and is imported only when it is used
     "ngp": "rayloom.methods.ngp",
+    "frequency": "rayloom.methods.frequency",
+    "nerf": "rayloom.methods.nerf",
+    "mipnerf": "rayloom.methods.mipnerf",
+    "efficientnerf": "rayloom.methods.efficientnerf",
+    "nsvf": "rayloom.methods.nsvf",
+    "plenoxels": "rayloom.methods.plenoxels",
 }
 FORMS = {  # of baked scenes; the first is the default
     "snerg": "rayloom.baked.snerg:Snerg",
@@ -56,6 +63,8 @@ def load(path: FilePath, *, device: Device = None) -> Scene:
 
 def open_scene(path: Path, contents: model_file.Contents, device: torch.device) -> Scene:
     with model_file.understanding(path):
+        if contents.description["method"] == edited_scene.METHOD:
+            return edited_scene.restore(contents, lambda source: open_scene(path, source, device))
         space, history = stored_origin(contents)
         try:
             method = find_form(history.method) if history.method in FORMS else find_method(history.method)

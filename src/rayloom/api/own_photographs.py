@@ -43,6 +43,10 @@ def _show_the_scene(scene: Scene, views: Sequence[View]) -> bool:
 
 def own_photographs(scene: Scene, capture: Capture | FilePath, progress: Progress) -> tuple[Photos, Adjustments | None]:
     """At their size in training, with the corrections found then. No others are read, so `eval` stays fair."""
+    if scene.history.altered:
+        raise RayloomError(
+            "the scene is an edit or one moment, which its photographs would undo; bake it with no capture"
+        )
     cameras, corrections = scene.history.cameras, scene.history.corrections
     if not isinstance(capture, Capture):
         capture = reopen_capture(capture, cameras)

@@ -1,14 +1,15 @@
 """Rendering many cameras to files."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 
 import torch
 from PIL import ImageColor
 
 from rayloom.api.models import FilePath
+from rayloom.api.moments import timed
 from rayloom.captures.camera_paths import CameraPath, read_path
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
@@ -79,6 +80,7 @@ def render(
     *,
     channels: Sequence[str] = ("rgb",),
     background: str = "white",
+    time: float | None = None,
     fps: int = 30,
     force: bool = False,
     progress: Progress = silent,
@@ -88,16 +90,17 @@ def render(
     Args:
         channels: any of "rgb", "depth" and "normal".
         background: a CSS colour, or "transparent".
+        time: of a scene that moves, from 0 to 1. By default each camera has its own, or they go from 0 to 1.
         force: replace an existing output.
     """
     check_free(Path(output), force=force)
-    colour, seconds = _colour(background), []
+    colour, cameras, seconds = _colour(background), timed(scene, cameras, time), []
 
     def picture(camera: Camera) -> Picture:
-        began = time.perf_counter()
+        began = perf_counter()
         result = scene.render(camera, background=colour, normals="normal" in channels)
         devices.wait(scene.device)
-        seconds.append(time.perf_counter() - began)
+        seconds.append(perf_counter() - began)
         return result
 
     def frames() -> Iterator[Frame]:

@@ -5,14 +5,20 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rayloom.api.captures import open_capture, reopen_capture
 from rayloom.api.evaluate import unseen
 from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.screening import screened
+from rayloom.captures.surfaces import read_surface
 from rayloom.compute import devices, threads
 from rayloom.errors import DivergedError, RayloomError
+from rayloom.exports.curves import check_plot, plotting
 from rayloom.files import check_free, remove_leftovers
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene.scene import History, Scene
@@ -36,6 +42,41 @@ class Interrupted(KeyboardInterrupt):
         self.scene = scene
 
 
+class _Recipe(NamedTuple):
+    """What the caller asked for."""
+
+    method: str
+    budget: Budget | None
+    changes: dict[str, float]
+    surface: NDArray[np.float64] | None
+    seed: int
+
+    @classmethod
+    def checked(
+        cls,
+        name: str,
+        seconds: float | None,
+        steps: int | None,
+        preset: str | None,
+        settings: Mapping[str, float | str] | None,
+        surface: FilePath | None,
+        seed: int,
+    ) -> "_Recipe":
+        method, budget = find_method(name), None
+        if (seconds, steps) != (None, None):
+            budget = Budget(
+                None if seconds is None else float(seconds), None if steps is None else operator.index(steps)
+            )
+        if preset not in (None, "paper"):
+            raise RayloomError(f"there is no preset {preset!r}; choose paper, or none")
+        changes = checked(method.settings, {**(method.paper if preset else {}), **(settings or {})})
+        if not 0 <= (seed := operator.index(seed)) <= MAX_SEED:
+            raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
+        if surface is not None and not method.takes_surface:
+            raise RayloomError(f"{name} does not start from a surface; leave it out, or choose the method nsvf")
+        return cls(name, budget, changes, None if surface is None else read_surface(Path(surface)), seed)
+
+
 def train(
     capture: Capture | FilePath,
     *,
@@ -44,10 +85,13 @@ def train(
     method: str = "ngp",
     seconds: float | None = None,
     steps: int | None = None,
+    preset: str | None = None,
     settings: Mapping[str, float | str] | None = None,
+    surface: FilePath | None = None,
     seed: int = 0,
     device: Device = None,
     output: FilePath | None = None,
+    plot: FilePath | None = None,
     resume: bool = False,
     force: bool = False,
     progress: Progress = silent,
@@ -60,8 +104,11 @@ def train(
         downscale, hold_out: as `Capture.downscaled` and `Capture.holding_out`.
         seconds, steps: the budget, which the schedule adapts to. Seconds count optimisation only. With neither, it
             suits the device and the capture.
-        settings: changes to the method's defaults.
+        preset: "paper" puts the settings of the method's paper in place of the defaults.
+        settings: changes to either.
+        surface: a mesh or a point cloud in the capture's coordinates, around which nsvf puts its first voxels.
         output: where to save the model. A checkpoint is kept beside it until training ends.
+        plot: where to save a picture of the samples for each ray, and of the PSNR, step by step.
         resume: go on from that checkpoint, with the budget, settings and views that it began with.
         force: replace an existing output.
         watch: gets the scene every few steps, on this thread and outside the budget, and may render it. The last call
@@ -71,21 +118,14 @@ def train(
         RayloomError: for bad input; `DivergedError`, if training fails.
         Interrupted: after Ctrl-C.
     """
-    budget = (
-        None
-        if seconds is None and steps is None
-        else Budget(None if seconds is None else float(seconds), None if steps is None else operator.index(steps))
-    )
-    changes, where = checked(find_method(method).settings, settings or {}), choose_device(device)
-    if not 0 <= (seed := operator.index(seed)) <= MAX_SEED:
-        raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
+    recipe, where = _Recipe.checked(method, seconds, steps, preset, settings, surface, seed), choose_device(device)
+    if plot is not None:
+        check_plot(Path(plot), force=force or resume)
     model = None if output is None else Path(output)
     saved = _checkpoint_to_resume(model, resume=resume, force=force)
     finished = _finished_model(model, where) if model and resume and saved is None and model.exists() else None
     earlier = saved or finished
     capture = _capture_to_train_on(capture, earlier.history if earlier else None, downscale, hold_out, progress)
-    if len({view.time for view in capture.training}) > 1:
-        log.warning("the frames have times, but %s learns one still scene: whatever moves will be blurred", method)
     if finished:
         if len(unseen(finished, capture.views)) == len(capture.views):
             raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
@@ -100,14 +140,12 @@ def train(
             raise RayloomError(f"{capture.source}: all of its images are held out; leave some to train on")
         photos = Photos(views, where, progress)
         progress(Status("preparing", 0, "the first run compiles kernels"))
-        if saved:
-            if (budget or saved.budget) != saved.budget or not changes.items() <= saved.history.settings.items():
-                log.warning("resuming with the budget (%s) and the settings that training began with", saved.budget)
-            loop, job = _resume(saved, photos)
-        else:
-            loop, job = _begin(method, changes, capture, photos, budget, seed)
+        loop, job = _resume(saved, recipe, photos) if saved else _begin(recipe, capture, photos)
+        if photos.moving and not loop.scene.moves:
+            log.warning("the frames have times, but this learns one still scene, and blurs what moves; nsvf does not")
         progress(Status("preparing", 1))
-        scene = _run(loop, job, views, model, progress, watch)
+        with plotting(None if plot is None else Path(plot), progress) as noting:
+            scene = _run(loop, job, views, model, noting, watch)
     if watch:
         watch(scene)
     return scene
@@ -155,18 +193,20 @@ def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
     return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
 
 
-def _begin(
-    name: str, changes: dict[str, float], capture: Capture, photos: Photos, budget: Budget | None, seed: int
-) -> tuple[Loop, Job]:
-    method, bounds = find_method(name), Bounds(photos)
+def _begin(recipe: _Recipe, capture: Capture, photos: Photos) -> tuple[Loop, Job]:
+    method, bounds = find_method(recipe.method), Bounds(photos)
     space = find_space(capture, bounds)
     log.info("%s", describe(space))
-    job = Job(photos, bounds, space, budget or _default_budget(photos, bounded=space.bounded), seed)
-    scene = method.create(History(name, dataclasses.asdict(method.defaults(job)) | changes, photos.cameras), job)
+    job = Job(photos, bounds, space, recipe.budget or _default_budget(photos, bounded=space.bounded), recipe.seed)
+    job = job._replace(surface=None if recipe.surface is None else space.normalise(recipe.surface))
+    settings = dataclasses.asdict(method.defaults(job)) | recipe.changes
+    scene = method.create(History(recipe.method, settings, photos.cameras), job)
     return Loop(scene, method.stages(scene, job), job.budget), job
 
 
-def _resume(saved: Checkpoint, photos: Photos) -> tuple[Loop, Job]:
+def _resume(saved: Checkpoint, recipe: _Recipe, photos: Photos) -> tuple[Loop, Job]:
+    if (recipe.budget or saved.budget) != saved.budget or not recipe.changes.items() <= saved.history.settings.items():
+        log.warning("resuming with the budget (%s) and the settings that training began with", saved.budget)
     job = Job(photos, Bounds(photos), saved.space, saved.budget, saved.seed, resuming=True)
     scene = open_scene(saved.path, saved.contents, photos.device)
     loop = Loop(scene, find_method(scene.history.method).stages(scene, job), job.budget, saved.stage)

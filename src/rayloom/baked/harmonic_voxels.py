@@ -13,11 +13,10 @@ from torch import Tensor
 from rayloom.baked.cells import Lattice
 from rayloom.baked.sky import Sky
 from rayloom.baked.walking import Form, Table, density_of, density_slope
-from rayloom.compute.language import Buffer, Vector, accumulate, exp, function, section, spread, to_float, vector
-from rayloom.geometry.harmonics import harmonics
+from rayloom.compute.language import Buffer, Vector, accumulate, exp, function, section, to_float, vector
+from rayloom.geometry.harmonics import CONSTANT_HARMONIC, colour_basis, eightfold, sum_by_channel
 
 FUNCTIONS, WIDTH = 9, 32
-CONSTANT_HARMONIC = 0.28209479
 RATES = np.array([8.0] * 24 + [8.0] * 4 + [16.0] * 4)
 
 _ZERO, _HARMONIC_STEP, _CONSTANT_STEP = 128.0, 0.05, 0.05
@@ -42,18 +41,15 @@ def decoded(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 @function
 def basis(form: Form, direction: Vector) -> Vector:
-    """Each harmonic, once for each channel."""
-    first = section(harmonics(direction), 1, 8) * _HARMONIC_STEP
-    return spread(first, vector(first, first, first))
+    return colour_basis(direction) * _HARMONIC_STEP
 
 
 @function
 def fetch(form: Form, row: int, basis: Vector) -> tuple[float, Vector]:
     values = to_float(form.rows[row])
-    terms = (section(values, 0, 24) - _ZERO) * basis
-    terms12 = section(terms, 0, 12) + section(terms, 12, 12)
-    terms6 = section(terms12, 0, 6) + section(terms12, 6, 6)
-    logits = section(terms6, 0, 3) + section(terms6, 3, 3) + (section(values, 24, 3) - _ZERO) * _CONSTANT_STEP
+    logits = (
+        sum_by_channel((section(values, 0, 24) - _ZERO) * basis) + (section(values, 24, 3) - _ZERO) * _CONSTANT_STEP
+    )
     return density_of(values[_DENSITY]), 1.0 / (1.0 + exp(-logits))
 
 
@@ -69,8 +65,8 @@ def push(
     table: Table,
 ) -> None:
     d_logits = d_colour * colour * (1.0 - colour)
-    fourfold, d_byte = vector(d_logits, d_logits, d_logits, d_logits), d_density * density_slope(density)
-    d_row = vector(vector(fourfold, fourfold) * basis, d_logits * _CONSTANT_STEP, 0.0, d_byte, 0.0, 0.0, 0.0)
+    d_byte = d_density * density_slope(density)
+    d_row = vector(eightfold(d_logits) * basis, d_logits * _CONSTANT_STEP, 0.0, d_byte, 0.0, 0.0, 0.0)
     accumulate(table.gradient, row, d_row)
     table.touched[row] = 1
 

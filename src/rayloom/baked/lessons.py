@@ -123,7 +123,7 @@ class Photographs:
         draw_tiles(len(part.rays.origin), part.first, self.source, self._stride, seed, part.rays, part.targets)
 
     def compare(self, part: Part) -> None:
-        compare(len(part.rays.origin), self.source, part.targets, part.finisher.pixels, part.finisher.d_pixels)
+        compare(len(part.rays.origin), self.source, part.targets, part.finisher.pixels, part.finisher.d_pixels, 1.0)
 
     def remember(self, part: Part) -> None:
         remember_errors(len(part.rays.origin), self.source, part.targets)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rayloom.baked.cells import BLOCK_VOXELS, MISSING, Cells, Lattice, rank, row_at, voxel_in
-from rayloom.baked.harmonic_voxels import CONSTANT_HARMONIC, FUNCTIONS
+from rayloom.baked.harmonic_voxels import FUNCTIONS
 from rayloom.baked.sky import folded, unfolded
 from rayloom.baked.survey import Sightings, position_of
 from rayloom.baked.volume import Projected
@@ -40,6 +40,7 @@ from rayloom.compute.language import (
     to_int,
     vector,
 )
+from rayloom.geometry.harmonics import CONSTANT_HARMONIC
 from rayloom.geometry.rays import Rays
 from rayloom.nn.encoding import spherical_harmonics
 from rayloom.scene.protocols import Field, Samples, Shading

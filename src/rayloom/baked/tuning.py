@@ -1,6 +1,7 @@
 """Fine-tuning a baked volume through its own renderer, as stages of the training loop."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Pixels
 from rayloom.training.batches import Targets
-from rayloom.training.optimiser import Parameter
+from rayloom.training.optimiser import Parameter, no_marks
 from rayloom.training.stages import Stage
 from rayloom.volume.compositing import Blend, absorb, absorb_backward
 from rayloom.volume.tracer import DROPPED
@@ -24,7 +25,6 @@ from rayloom.volume.tracer import DROPPED
 _PART_RAYS, _GPU_RAYS = 2**12, 2**16
 _LAST_RATE_SHARE = 0.1
 _NETWORK_ALONE = 0.05  # of the budget
-_MARKS_AT_ONCE = 64
 
 
 class _Pull(NamedTuple):
@@ -79,6 +79,7 @@ class Tuner:
     """
 
     burst = 1
+    figures: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, volume: BakedVolume, rows: Tensor, lessons: Lessons, *, frozen: bool) -> None:
         self.volume, self.lessons, device = volume, lessons, rows.device
@@ -86,11 +87,14 @@ class Tuner:
         self.parameters: Sequence[Parameter] = volume.parameters
         self.form, self.table = volume.form_over(rows.round_() if frozen else rows), None
         if not frozen:
-            touched = torch.zeros(len(rows) + -len(rows) % _MARKS_AT_ONCE, dtype=torch.uint8, device=device)
+            touched = no_marks(rows)
             self.table = Table(
                 devices.large_zeros(*rows.shape, dtype=devices.gradient_float(device), device=device), touched
             )
-            self.parameters = [*volume.parameters, Parameter(rows, self.table.gradient, volume.rates, touched=touched)]
+            self.parameters = [
+                *volume.parameters,
+                Parameter(rows, self.table.gradient, volume.rates, touched=touched, limits=(0.0, 255.0)),
+            ]
         count = batch_rays(device)
         size = count if devices.is_gpu(device) or not self.recordable else _PART_RAYS
         self.rays, self.targets = Rays.empty(count, device), Targets.zeros(count, device)

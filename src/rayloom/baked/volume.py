@@ -135,6 +135,10 @@ class BakedVolume(ABC):
         )
         return pixels
 
+    @property
+    def spacing(self) -> float:
+        return 2 / self.cells.side
+
     def occupied(self) -> Tensor:
         return self.cells.blocks
 

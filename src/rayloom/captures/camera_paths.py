@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,6 +96,9 @@ def _nerfstudio_cameras(path: Path, keys: Keys, trained_on: Sequence[Camera], wo
     if "crop" in keys.values:
         log.warning("%s has a crop, which is not applied", path)
     cameras = [_camera(pose, size, degrees, lens) for pose, degrees in zip(poses, fields, strict=True)]
+    if all("render_time" in entry.values for entry in entries):
+        times = (min(max(entry.number("render_time"), 0.0), 1.0) for entry in entries)
+        cameras = [replace(camera, time=time) for camera, time in zip(cameras, times, strict=True)]
     return [camera.panoramic() for camera in cameras] if lens == "equirectangular" else cameras
 
 

@@ -29,7 +29,6 @@ class View:
     Attributes:
         name: unique in its capture, and unchanged when the capture's folder moves.
         orientation: the EXIF orientation that turns the stored pixels into the camera's; 1 leaves them as they are.
-        time: of a moving scene, from 0 to 1.
         depth_range: the nearest and the farthest depth of what it shows, where the capture states them.
         matte, transparent: the image's alpha in a file of its own, and the colours that stand for alpha 0.
         image_circle: the radius of the usable picture around its centre, in image widths.
@@ -41,7 +40,6 @@ class View:
     image: Path
     held_out: bool
     orientation: int = 1
-    time: float | None = None
     depth_range: tuple[float, float] | None = None
     masks: tuple[Mask, ...] = ()
     depth: DepthMap | None = None
@@ -49,6 +47,10 @@ class View:
     transparent: tuple[Colour, ...] = ()
     image_circle: float | None = None
     source_lens: SourceLens | None = None
+
+    @property
+    def time(self) -> float | None:
+        return self.camera.time
 
     @property
     def has_mask(self) -> bool:

@@ -78,7 +78,8 @@ def cameras_of(listing: Listing) -> list[Camera]:
         image = listing.finder.find(frame.listed) if frame.listed and not frame.states_size else None
         sizes.append(_header(image).size if image else None)
     first = next(filter(None, sizes), None)
-    return [frame.calibrate(size or first).camera for frame, size in zip(listing.frames, sizes, strict=True)]
+    pairs = zip(listing.frames, sizes, strict=True)
+    return [replace(frame.calibrate(size or first).camera, time=frame.time) for frame, size in pairs]
 
 
 def views_of(listing: Listing) -> tuple[list[View], list[str]]:
@@ -149,11 +150,10 @@ def _fitted_view(listing: Listing, frame: Frame, image: Path, header: Header, up
         if _fits(camera, size):
             return View(
                 listing.finder.name(image),
-                camera.resized(*size),
+                replace(camera.resized(*size), time=frame.time),
                 image,
                 frame.held_out,
                 orientation,
-                frame.time,
                 frame.depth_range,
                 transparent=frame.transparent,
                 image_circle=frame.image_circle and frame.image_circle / camera.width,

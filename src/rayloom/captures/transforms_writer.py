@@ -36,6 +36,7 @@ def write_transforms(
     shared = lenses[0] if lenses and all(lens == lenses[0] for lens in lenses) else {}
     frames = [
         {"file_path": name, **({} if shared else lens), "transform_matrix": (camera.pose * FLIP_Y_AND_Z).tolist()}
+        | ({} if camera.time is None else {"time": camera.time})
         for camera, name, lens in zip(cameras, names, lenses, strict=True)
     ]
     top = {"camera_model": lenses[0]["camera_model"] if lenses else "OPENCV", **shared, **(extra or {})}

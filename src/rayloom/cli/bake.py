@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import rayloom
-from rayloom.cli.options import PATH, device_option, force_option, json_option, report, settings_option
+from rayloom.cli.options import PATH, device_option, force_option, json_option, report, settings_option, time_option
 from rayloom.progress import log, progress_bars
 
 
@@ -20,6 +20,7 @@ from rayloom.progress import log, progress_bars
 @click.option("--seconds", type=float, metavar="S", help="Tune for S seconds.  [default: as suits]")
 @click.option("--steps", type=int, metavar="N", help="Tune for N steps instead.")
 @settings_option
+@time_option
 @device_option
 @force_option
 @json_option
@@ -33,7 +34,7 @@ def bake(model: Path, output: Path, device: str | None, as_json: bool, **options
         )
     with progress_bars() as progress:
         baked = rayloom.bake(scene, output=output, progress=progress, **options)
-    if options["capture"] is None:
+    if options["capture"] is None and not baked.history.altered:
         log.info("it was tuned against the model; --capture gives a sharper scene in the same time")
     result = {
         "form": baked.history.method,

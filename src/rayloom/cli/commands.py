@@ -10,6 +10,7 @@ import click
 
 import rayloom
 from rayloom.cli.bake import bake
+from rayloom.cli.edit import edit
 from rayloom.cli.export import export
 from rayloom.cli.options import (
     PATH,
@@ -20,6 +21,7 @@ from rayloom.cli.options import (
     report,
     seconds_option,
     settings_option,
+    time_option,
 )
 from rayloom.cli.view import port_option, view
 from rayloom.progress import log, progress_bars
@@ -31,7 +33,7 @@ def commands() -> None:
     """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
 
 
-for command in (bake, export, view):
+for command in (bake, edit, export, view):
     commands.add_command(command)
 
 
@@ -57,7 +59,10 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @click.option("--steps", type=int, metavar="N", help="Optimise for N steps instead.")
 @downscale_option
 @click.option("--hold-out", type=int, metavar="K", help="Keep every K-th image for eval, if there is no split.")
+@click.option("--preset", metavar="NAME", help="paper: start from the settings of the method's paper.")
 @settings_option
+@click.option("--surface", type=PATH, metavar="FILE", help="A mesh or point cloud, for nsvf's first voxels.")
+@click.option("--plot", type=PATH, metavar="FILE.png", help="Plot the samples for each ray, and the PSNR.")
 @click.option("--seed", type=int, default=0, metavar="N")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint beside MODEL.")
 @click.option("--view", "watched", is_flag=True, help="Watch it train in a browser.")
@@ -123,6 +128,7 @@ def evaluate(model: Path, capture: Path, downscale: float, device: str | None, a
 @click.option("--background", default="white", show_default=True, metavar="COLOUR", help="Or transparent.")
 @click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal.")
 @click.option("--fps", type=int, metavar="N", help="Of a video.  [default: the path's own, or 30]")
+@time_option
 @device_option
 @force_option
 @json_option

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import rayloom
-from rayloom.cli.options import PATH, device_option, force_option, json_option, report
+from rayloom.cli.options import PATH, device_option, force_option, json_option, report, time_option
 from rayloom.progress import progress_bars
 
 
@@ -27,6 +27,7 @@ def _box(corners: tuple[float, ...]) -> "rayloom.Box":
 @click.option("--texture", is_flag=True, help="Paint a texture instead of the vertices.")
 @click.option("--texture-size", type=int, metavar="N", help="Its side, up to 8192.  [default: 2048]")
 @click.option("--title", metavar="TEXT", help="Of a web page.  [default: the file's name]")
+@time_option
 @device_option
 @force_option
 @json_option

@@ -15,6 +15,7 @@ downscale_option = click.option(
 force_option = click.option("--force", is_flag=True, help="Replace an existing output.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 seconds_option = click.option("--seconds", type=float, metavar="S", help="Optimise for S seconds.  [default: as suits]")
+time_option = click.option("--time", type=float, metavar="T", help="The moment, from 0 to 1, of a scene that moves.")
 
 
 def _settings(context: click.Context, option: click.Parameter, changes: tuple[str, ...]) -> dict[str, str]:

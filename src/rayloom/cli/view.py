@@ -15,7 +15,7 @@ port_option = click.option("--port", type=int, metavar="N", help="The viewer's p
 @click.argument("model", type=PATH)
 @port_option
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
-@click.option("--videos", type=PATH, default=".", metavar="DIR", help="Gets the videos.  [default: this folder]")
+@click.option("--videos", type=PATH, default=".", metavar="DIR", help="Gets videos and edits.  [default: this folder]")
 @device_option
 def view(model: Path, device: str | None, **options: Any) -> None:
     """Look around a model in a browser, until Ctrl-C."""

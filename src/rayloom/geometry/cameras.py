@@ -25,6 +25,7 @@ class Camera:
         fx, fy, cx, cy: focal lengths and principal point, in pixels. An equirectangular lens has fx pixels to a radian
             of longitude, and fy to one of latitude.
         distortion: OpenCV's k1, k2, k3, p1, p2; of a fisheye, OpenCV's k1, k2, k3, k4 and a zero.
+        time: in a scene that moves, the moment that it shows, from 0 to 1.
     """
 
     pose: NDArray[np.float64]
@@ -36,6 +37,7 @@ class Camera:
     cy: float
     distortion: Distortion = (0.0, 0.0, 0.0, 0.0, 0.0)
     lens: Lens = "perspective"
+    time: float | None = None
 
     @classmethod
     def looking_at(
@@ -72,7 +74,9 @@ class Camera:
         """An equirectangular camera in the same pose and of the same size, which sees the whole sphere."""
         width, height = self.width, self.height
         focal = width / (2 * np.pi), height / np.pi
-        return type(self)(self.pose, width, height, *focal, width / 2, height / 2, lens="equirectangular")
+        return type(self)(
+            self.pose, width, height, *focal, width / 2, height / 2, lens="equirectangular", time=self.time
+        )
 
     def resized(self, width: int, height: int) -> Self:
         """The same view at another size."""

@@ -36,6 +36,15 @@ def on_circle(angle: float) -> Vector:
 
 
 @function
+def sine_of_turns(turns: Vector) -> Vector:
+    """sin(2 pi turns) in each lane, to within 1e-5."""
+    rest = turns - to_float(to_int(turns + select(turns < 0.0, -0.5, 0.5)))
+    squared = rest * rest
+    tail = 81.365437 + squared * (-74.470602 + squared * 32.768152)
+    return rest * (6.283054 + squared * (-41.331119 + squared * tail))
+
+
+@function
 def atan2(y: float, x: float) -> float:
     """The angle of (x, y) from -pi to pi, to within 5e-7; 0 at the origin."""
     across, along = absolute(y), absolute(x)

@@ -24,7 +24,7 @@ from rayloom.training.bounds import pixels_across
 from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage
-from rayloom.training.volume_settings import VolumeSettings
+from rayloom.training.volume_settings import VolumeSettings, remedies
 from rayloom.training.volume_trainer import VolumeTrainer
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.tracer_gradient import SampleGradients
@@ -171,16 +171,13 @@ def _defaults(job: Job) -> Settings:
         batch=batch,
         steps_across=max(round(steps_across), 32),
         grid=16 * max(round(grid / 16), 4),
-        distortion=0.03 if not bounded else 0.0 if job.space.sky else 0.1,  # before a sky, it costs thin parts
         decay=_gpu_decay(job) if gpu else 0.0 if bounded else 0.05,
-        damping=0.0 if bounded else 0.75,
-        exposure=0.04 if bounded else base.exposure,  # an object's sheen changes its brightness as a whole
-        poses=0.0 if len(job.photos.depth) else base.poses,  # colour would pull the depth maps out of line
         log2_entries=log2_entries,
         coarsest=32 if bounded and finest > 256 else 16,
         finest=max(round(finest), 32) * (1 if job.space.bounded else 2),  # contraction halves the inner box
         width=64 if gpu or length > 2 else 32,
         colour_layers=2 if gpu or length > 8 else 1,
+        **remedies(job),
     )
 
 
@@ -227,4 +224,9 @@ def _stages(scene: VolumeScene[HashField, Marcher], job: Job) -> list[Stage]:
     return [Stage(1, lambda: VolumeTrainer(scene, Settings(**scene.history.settings), job))]
 
 
-METHOD = Method("Instant-NGP: a hash grid and two tiny networks", Settings, _defaults, _create, _restore, _stages)
+_PAPER = {"levels": 16, "features": 2, "log2_entries": 19, "coarsest": 16, "finest": 2048, "width": 64}
+_PAPER |= {"colour_layers": 2, "batch": 2**18, "grid": 128, "steps_across": 1182}
+
+METHOD = Method(
+    "Instant-NGP: a hash grid and two tiny networks", Settings, _defaults, _create, _restore, _stages, _PAPER
+)

@@ -83,6 +83,10 @@ class Field(Protocol):
 class Sampler(Protocol):
     """A way to place samples in one field."""
 
+    @property
+    def spacing(self) -> float:
+        """The distance between samples in the inner box that does its field justice."""
+
     def trace(self, rays: Rays) -> Pixels: ...
 
     def occupied(self) -> Tensor:

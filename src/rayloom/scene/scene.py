@@ -80,6 +80,7 @@ class History:
     seconds: float = 0.0
     finished: bool = False  # whether training spent its budget
     corrections: Adjustments | None = None
+    altered: bool = False  # by an edit, or by keeping one moment: its photographs then show something else
 
 
 @function
@@ -113,6 +114,8 @@ def crop_rays(ray: int, crop: Crop, rays: Rays) -> None:
 
 
 class Scene(ABC):
+    moves = False
+
     def __init__(self, space: Space, history: History, device: torch.device) -> None:
         self.space, self.history, self.device = space, history, device
 
@@ -128,13 +131,20 @@ class Scene(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """All that its method needs to build it again, beside the settings and the space."""
 
+    def at(self, time: float) -> "Scene":
+        """The still scene at a moment from 0 to 1. One that does not move is the same at all of them."""
+        return self
+
     def render(
         self, camera: Camera, *, background: Colour | None = WHITE, normals: bool = False, crop: Box | None = None
     ) -> Picture:
         """One ray through the centre of each pixel.
 
         A `background` of None leaves the picture transparent. With `crop`, only what lies in that box is shown.
+        A scene that moves is shown at the camera's time, or else at 0.
         """
+        if self.moves:
+            return self.at(camera.time or 0).render(camera, background=background, normals=normals, crop=crop)
         if not 0 < min(camera.width, camera.height) <= camera.width * camera.height <= MAX_PICTURE_PIXELS:
             limit = MAX_PICTURE_PIXELS / 1e6
             raise RayloomError(f"a {camera.width}x{camera.height} picture is empty or over {limit:.0f} megapixels")
@@ -181,6 +191,8 @@ class Scene(ABC):
             raise DivergedError("the scene holds values that are not finite, and is not saved; train at a lower rate")
         description = {name: value for name, value in vars(history).items() if name not in ("cameras", "corrections")}
         cameras = torch.tensor([_row(camera) for camera in history.cameras], dtype=torch.float64)
+        if any(camera.time is not None for camera in history.cameras):
+            tensors |= {"times": torch.tensor([camera.time or 0 for camera in history.cameras], dtype=torch.float64)}
         if history.corrections is not None:
             tensors |= {"corrections": torch.cat(history.corrections, 1)}
         return model_file.Contents(
@@ -194,6 +206,9 @@ def stored_origin(contents: model_file.Contents) -> tuple[Space, History]:
     space = described.pop("space")
     described.pop("checkpoint", None)
     cameras = [_camera(row) for row in contents.tensors["cameras"].tolist()]
+    if "times" in contents.tensors:
+        times = model_file.expect(contents.tensors, "times", len(cameras)).tolist()
+        cameras = [dataclasses.replace(camera, time=time) for camera, time in zip(cameras, times, strict=True)]
     history = History(**described, cameras=cameras)
     if "corrections" in contents.tensors:
         history.corrections = Adjustments(

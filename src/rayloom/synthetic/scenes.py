@@ -16,12 +16,12 @@ from rayloom.captures.transforms import write_transforms
 from rayloom.errors import RayloomError
 from rayloom.files import replacing
 from rayloom.geometry.cameras import Camera
-from rayloom.synthetic import landscape, still_life, wire
+from rayloom.synthetic import juggler, landscape, still_life, wire
 from rayloom.synthetic.lighting import Lighting
 from rayloom.synthetic.shapes import Shape, around
 from rayloom.synthetic.tracer import World, trace
 
-_GOLDEN_SHARE = (5**0.5 - 1) / 2
+_GOLDEN_SHARE, _SILVER_SHARE = (5**0.5 - 1) / 2, 2**0.5 - 1
 _TEST_MARGIN = 0.15  # of the range of heights, at each end, where only training cameras stand
 _PNG_EFFORT = 2  # more takes longer than tracing the picture does
 
@@ -33,19 +33,24 @@ class SyntheticScene:
     Attributes:
         elevations: the band's edges, in degrees.
         zoom: the focal length, in picture widths.
+        moves: whether `shapes` takes a time. Each camera then has its own.
     """
 
-    shapes: Callable[[], list[Shape]]
+    shapes: Callable[..., list[Shape]]
     lighting: Lighting
     target: tuple[float, float, float]
     distance: float
     elevations: tuple[float, float]
     zoom: float
     seed: int
+    moves: bool = False
 
     @functools.cached_property
     def world(self) -> World:
         return World.of(self.shapes(), self.lighting)
+
+    def world_for(self, camera: Camera) -> World:
+        return World.of(self.shapes(camera.time or 0), self.lighting) if self.moves else self.world
 
     def camera(self, azimuth: float, elevation: float, size: int) -> Camera:
         """A square camera; angles are in degrees."""
@@ -60,13 +65,19 @@ class SyntheticScene:
         shares = margin + (1 - 2 * margin) * (np.arange(count) + 0.5) / max(count, 1)
         elevations = np.degrees(np.arcsin(low + (high - low) * shares))
         azimuths = 360 * (np.random.default_rng([self.seed, held_out]).random() + turn * np.arange(count))
-        return [self.camera(azimuth, elevation, size) for azimuth, elevation in zip(azimuths, elevations, strict=True)]
+        cameras = [self.camera(*angles, size) for angles in zip(azimuths, elevations, strict=True)]
+        if not self.moves:
+            return cameras
+        times = (np.arange(count) + 0.5) / count if held_out else np.linspace(0, 1, count)
+        order = np.argsort(np.arange(count) * _SILVER_SHARE % 1)  # so that near times are seen from far apart
+        return [replace(cameras[index], time=float(time)) for index, time in zip(order, times, strict=True)]
 
 
 SCENES = {
     "still-life": SyntheticScene(still_life.shapes, Lighting(), (0, 0, -0.12), 4.0, (4, 70), zoom=1.53, seed=1),
     "wire": SyntheticScene(wire.shapes, Lighting(), (0, 0, 0), 4.0, (-30, 70), zoom=1.43, seed=2),
     "landscape": SyntheticScene(landscape.shapes, landscape.DAYLIGHT, (0, 0, 0.9), 3.6, (2, 20), zoom=0.9, seed=3),
+    "juggler": SyntheticScene(juggler.shapes, Lighting(), (0, 0, -0.1), 4.0, (5, 60), zoom=1.6, seed=4, moves=True),
 }
 
 
@@ -75,7 +86,7 @@ def photograph(name: str, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np
 
     Depth is at pixel centres, as `Camera.depth_axis` says, and NaN where nothing is hit.
     """
-    return trace(_scene(name).world, camera)
+    return trace(_scene(name).world_for(camera), camera)
 
 
 def write_capture(
@@ -98,7 +109,7 @@ def write_capture(
         for split, pinholes in splits.items():
             cameras = [through(camera) for camera in pinholes]
             names = [f"{split}/{index:05d}.png" for index in range(len(cameras))]
-            pictures = (trace(scene.world, camera)[0] for camera in cameras)
+            pictures = (trace(scene.world_for(camera), camera)[0] for camera in cameras)
             list(writers.map(_write_png, [folder / each for each in names], pictures))
             if cameras:
                 write_transforms(folder / f"transforms_{split}.json", cameras, names)

@@ -39,12 +39,11 @@ OTHER_STREAMS = 8  # of `uniform`, which the choice of a tile leaves to its call
 
 _PERSPECTIVE = float(LENSES.index("perspective"))
 _CANDIDATES = 16
-_RAYS_PER_VIEW = 4  # neighbours in a batch share a photograph, whose errors are then in the cache
 _FIRST_ERROR, _TYPICAL_ERROR, _LEAST_ERROR = 0.1, 0.02, 0.002
 _NEVER = -0.99 * _LEAST_ERROR  # the error of a masked tile
 _ERROR_UPDATE = 0.3
 _SCOUT_SHARE = 0.5
-_HUBER = 0.3
+_HUBER, _BETA = 0.3, 0.11
 _PASSER_BY_WEIGHT = 0.02
 _BRIGHTEST = 0.98  # a channel above this may have been clipped
 _DARKEST = 0.3 / 255  # it still rounds to 0; chasing 0 or 1 itself would drive a sigmoid to where it cannot learn
@@ -58,6 +57,7 @@ class Source(NamedTuple):
     errors: Buffer  # each tile's recent error
     scout_error: Buffer  # (1,) of the rays from tiles with more error than this, some are scouts
     regularisers: Buffer  # (1, 2) the weights of the distortion loss and the depth loss
+    transparency: Buffer  # (1,) the weight of the loss that makes rays either clear or opaque
     gains: Buffer  # (views, 3) how much brighter than the scene each photograph is
     suspicion: Suspicion
     has_depth: bool
@@ -76,6 +76,7 @@ class Source(NamedTuple):
             errors=errors.to(compact_float(device)),
             scout_error=torch.ones(1, device=device),
             regularisers=torch.zeros(1, 2, device=device),
+            transparency=torch.zeros(1, device=device),
             gains=torch.ones(views, 3, device=device),
             suspicion=Suspicion.none(views, device),
             has_depth=len(photos.depth) > 0,
@@ -130,9 +131,9 @@ def aim_at_target(source: Source, targets: Targets, rays: Rays, ray: int, view: 
 
 
 @kernel
-def draw_rays(ray: int, source: Source, seed: Buffer, batch: Batch, targets: Targets) -> None:
+def draw_rays(ray: int, source: Source, per_view: int, seed: Buffer, batch: Batch, targets: Targets) -> None:
     chance = uniform(seed[0], ray, arange(OTHER_STREAMS))
-    view, tile, error, weight = draw_tile(source, seed[0], ray // _RAYS_PER_VIEW, ray, chance[0])
+    view, tile, error, weight = draw_tile(source, seed[0], ray // per_view, ray, chance[0])
     corner, extent = tile_corner(source.layout, view, tile)
     aim_at_target(source, targets, batch.rays, ray, view, tile, corner + to_int(vector(chance[1], chance[2]) * extent))
     if source.has_depth:
@@ -152,8 +153,11 @@ def _place_in_view(source: Source, place: Vector) -> Vector:
 
 
 @kernel
-def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels: Blend) -> None:
-    """The gradient of the Huber loss. A tile that is drawn more often counts for less, by the root of that."""
+def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels: Blend, share: float) -> None:
+    """The gradient of the Huber loss. A tile that is drawn more often counts for less, by the root of that.
+
+    NSVF's transparency loss is log(1 + T (1 - T) / 0.11).
+    """
     light, backdrop, known = pixels.transmittance[ray], targets.backdrop[ray], source.errors[targets.tile[ray]]
     stored, gain = source.pixels[targets.pixel[ray]], source.gains[targets.place[ray].x]
     if light == DROPPED or stored.w == IGNORED:
@@ -168,10 +172,11 @@ def compare(ray: int, source: Source, targets: Targets, pixels: Pixels, d_pixels
     targets.error[ray] = miss = clamp(sqrt(squared), 0.0, 1.0)
     targets.passing[ray] = passing = is_passer_by(source.suspicion, place.x, _place_in_view(source, place), miss)
     weight = LOSS_SCALE * sqrt(_TYPICAL_ERROR / (known + _LEAST_ERROR)) * (_PASSER_BY_WEIGHT if passing else 1.0)
-    slope = clamp(error, -_HUBER, _HUBER) * weight
-    d_pixels.colour[ray], d_pixels.transmittance[ray] = slope, dot(slope, backdrop)
+    slope = clamp(error, -_HUBER, _HUBER) * weight * share
+    d_transparency = LOSS_SCALE * source.transparency[0] * (1.0 - 2.0 * light) / (_BETA + light * (1.0 - light))
+    d_pixels.colour[ray], d_pixels.transmittance[ray] = slope, dot(slope, backdrop) + d_transparency
     # A thin part begins as a faint layer in front of something else, which the distortion loss would wipe out.
-    spared = vector(0.0 if known > source.scout_error[0] else 1.0, 1.0)
+    spared = share * vector(0.0 if known > source.scout_error[0] else 1.0, 1.0)
     targets.regularisers[ray] = vector(LOSS_SCALE * source.regularisers[0] * spared, targets.regularisers[ray, 2])
     targets.tally[ray, 1] = targets.tally[ray, 0] * squared
 

@@ -124,18 +124,16 @@ class Loop:
             self._burst(spent)
             if watch:
                 watch(self.scene)
-            spent = self.budget.spent(history)
-            detail = f"{self.health.psnr:.1f} dB  {history.steps} steps"
-            progress(
-                Status(
-                    "training",
-                    spent,
-                    detail,
-                    history.seconds * max(0, 1 / spent - 1) if history.seconds or spent >= 1 else None,
-                )
-            )
+            progress(self._status())
         history.finished = spent >= 1
         self.health.check_result()
+
+    def _status(self) -> Status:
+        history = self.scene.history
+        spent, figures = self.budget.spent(history), {"steps": history.steps, "PSNR": self.health.psnr}
+        left = history.seconds * max(0, 1 / spent - 1) if history.seconds or spent >= 1 else None
+        detail = f"{self.health.psnr:.1f} dB  {history.steps} steps"
+        return Status("training", spent, detail, left, {**figures, **self.trainer.figures})
 
     def _burst(self, spent: float) -> None:
         history, began = self.scene.history, time.perf_counter()

@@ -13,6 +13,7 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, bit_mask, clamp, group_sums, lowest_bit, spread, sqrt, to_float
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.99, 1e-20
+_MARKS_AT_ONCE = 64
 _COLUMN_GROUPS, _SUM_DECAY, _LEAST_SUM = 8, 0.97, 1e-4
 
 
@@ -24,9 +25,8 @@ class Parameter(NamedTuple):
     rate: Vector = 1.0  # relative to the stage's; with `touched`, it may be an array with one for each column
     is_table: bool = False  # whether it is (rows, features), of which a step reaches only some rows
     decay: Buffer = None  # (1,) of a table: this times its values is added to their gradient
-    touched: Buffer = (
-        None  # (rows,) uint8, of a table of byte values too large to sweep: steps mark the rows they reach
-    )
+    touched: Buffer = None  # of a table that is too large to sweep: steps mark the rows that they reach
+    limits: tuple[float, float] = (-LARGEST_HALF, LARGEST_HALF)  # of such a table's values
 
 
 class Clock(NamedTuple):
@@ -68,7 +68,14 @@ def row_rmsprop(
 
 @kernel
 def touched_adagrad(
-    group: int, clock: Clock, rate: Vector, touched: Buffer, value: Buffer, gradient: Buffer, square: Buffer
+    group: int,
+    clock: Clock,
+    rate: Vector,
+    limits: Vector,
+    touched: Buffer,
+    value: Buffer,
+    gradient: Buffer,
+    square: Buffer,
 ) -> None:
     """A row is reached only some dozens of times, so its steps shrink with its own count, not the clock's."""
     marks = touched[group]
@@ -81,7 +88,7 @@ def touched_adagrad(
         slope = clamp(gradient[row], -LARGEST_HALF, LARGEST_HALF)
         square[row] = second = _SUM_DECAY * square[row] + group_sums(slope * slope, square[row])
         step = rate * slope * spread(clock.rate[0] / sqrt(second + _LEAST_SUM), slope)
-        value[row], gradient[row] = clamp(value[row] - step, 0.0, 255.0), 0.0
+        value[row], gradient[row] = clamp(value[row] - step, limits[0], limits[1]), 0.0
 
 
 @kernel
@@ -94,6 +101,11 @@ def drain(source: Tensor, target: Tensor) -> None:
     """Moves one thread's sums of a gradient into the total."""
     rows = len(source) // math.gcd(len(source), devices.widest_vector(source.device))
     drain_rows(rows, source.view(rows, -1), target.view(rows, -1))
+
+
+def no_marks(table: Tensor) -> Tensor:
+    """A `touched` for its rows."""
+    return torch.zeros(len(table) + -len(table) % _MARKS_AT_ONCE, dtype=torch.uint8, device=table.device)
 
 
 def _moments_shape(parameter: Parameter) -> tuple[int, int]:
@@ -115,12 +127,12 @@ class Optimiser:
 
     def step(self) -> None:
         tick(1, self.clock)
-        for (value, gradient, rate, is_table, decay, touched), moments in zip(
+        for (value, gradient, rate, is_table, decay, touched, limits), moments in zip(
             self.parameters, self.moments, strict=True
         ):
             if touched is not None:
                 marks = touched.view(-1, math.gcd(len(touched), devices.widest_vector(value.device)))
-                touched_adagrad(len(marks), self.clock, rate, marks, value, gradient, moments)
+                touched_adagrad(len(marks), self.clock, rate, limits, marks, value, gradient, moments)
                 continue
             row = value.shape[1] if is_table else 1
             rows = value.numel() // row

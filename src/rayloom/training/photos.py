@@ -111,12 +111,14 @@ class Photos:
         covered: (tiles,) bool, whether a tile may show anything but that.
         masked: (tiles,) bool, whether all of it is ignored.
         transparent: whether more than a few specks are.
+        moving: whether they were taken at several times.
         is_object: whether they show a thing with nothing around it.
     """
 
     def __init__(self, views: Sequence[View], device: torch.device, progress: Progress = silent) -> None:
         self.cameras, self.device = [view.camera for view in views], device
         self.layout, pixel_counts = Layout.of(self.cameras, device), [c.width * c.height for c in self.cameras]
+        self.moving = len({camera.time for camera in self.cameras}) > 1
         self.tile_shapes: list[list[int]] = self.layout.tiles.flip(1).tolist()
         self.pixels = torch.empty(sum(pixel_counts), 4, dtype=torch.uint8, device=device)
 

@@ -4,9 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rayloom.compute import devices
 from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
 from rayloom.scene.scene import History, Scene
@@ -15,6 +18,8 @@ from rayloom.training.optimiser import Parameter
 from rayloom.training.photos import Photos
 
 MAX_SECONDS, MAX_STEPS, MAX_SEED = 30 * 86400, 10**9, 2**32 - 1
+
+_USUAL_SAMPLES, _CPU_STEP_SAMPLES, _GPU_STEP_SAMPLES = 600e6, 40e3, 1e6  # that a small network could have had
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,14 @@ class Job(NamedTuple):
     budget: Budget
     seed: int
     resuming: bool = False  # the scene comes from a checkpoint, and the trainer's `restore` will follow
+    surface: NDArray[np.float64] | None = None  # (points, 3) in normalised space, where the user says that things are
+
+    @property
+    def effort(self) -> float:
+        """The work that the budget allows on this device; 1 is two minutes on two cores."""
+        device = self.photos.device
+        steps = (self.budget.steps or 0) * (_GPU_STEP_SAMPLES if devices.is_gpu(device) else _CPU_STEP_SAMPLES)
+        return (steps + (self.budget.seconds or 0) * devices.sample_rate(device)) / _USUAL_SAMPLES
 
 
 class Trainer(Protocol):
@@ -57,6 +70,10 @@ class Trainer(Protocol):
     parameters: Sequence[Parameter]
     burst: int  # the most steps in one burst
     recordable: bool  # whether `step` and `after_update` only launch kernels, and so can be one graph
+
+    @property
+    def figures(self) -> Mapping[str, float]:
+        """Counts for each ray of the last burst, by name."""
 
     def plan(self, progress: float, steps: int) -> float:
         """Prepares a burst, `progress` (0 to 1) into the stage and `steps` into training. Returns the learning rate."""
@@ -91,6 +108,8 @@ class Method(NamedTuple):
         defaults: the settings that suit a job.
         create: an untrained scene. Its history holds the settings, as it does for `restore` and `stages`.
         restore: a scene from stored tensors; raises ValueError if they do not fit.
+        paper: the settings that its paper has, as far as they are not the defaults.
+        takes_surface: whether it can start from a job's `surface`.
     """
 
     summary: str
@@ -99,3 +118,5 @@ class Method(NamedTuple):
     create: Callable[[History, Job], Scene]
     restore: Callable[[History, Space, Mapping[str, Tensor], torch.device], Scene]
     stages: Callable[[Any, Job], list[Stage]]
+    paper: Mapping[str, float]
+    takes_surface: bool = False

@@ -33,6 +33,7 @@ class CropBox:
             self._centre, self._size = (
                 gui.add_text(name, "", disabled=True, hint="In the capture's units") for name in ("Centre", "Size")
             )
+            self._turn = gui.add_text("Turn", "", disabled=True, hint="Degrees about the capture's x, y and z")
             gui.add_button("Reset the box").on_click(self._reset)
         self._gizmo = server.scene.add_transform_controls("/crop", scale=0.5, depth_test=False, visible=False)
         self._outline = server.scene.add_line_segments(
@@ -42,6 +43,10 @@ class CropBox:
             control.on_update(self._update)
         for side in self._sides:
             side.on_update(self._update)
+
+    def switch_off(self) -> None:
+        set_value(self._on, False)
+        self.box, self._gizmo.visible = None, False
 
     async def _reset(self, event: object) -> None:
         self._gizmo.position, self._gizmo.wxyz = (0, 0, 0), (1, 0, 0, 0)
@@ -57,5 +62,7 @@ class CropBox:
         decimals = max(3 - int(np.floor(np.log10(self._stage.space.radius))), 0)
         for text, values in ((self._centre, box.centre), (self._size, box.size)):
             set_value(text, ", ".join(f"{value:.{decimals}f}" for value in np.asarray(values)))
+        angles = np.degrees(SO3.from_matrix(np.asarray(box.axes)).as_rpy_radians())
+        set_value(self._turn, ", ".join(f"{angle:.1f}" for angle in angles))
         self.box = box if self._on.value else None
         self._changed()

@@ -10,14 +10,13 @@ from viser.transforms import SO3
 
 from rayloom.exports.frames import Picture
 from rayloom.geometry.stage import Stage, Viewpoint, triple
-from rayloom.viewer.crop import CropBox
 from rayloom.viewer.feed import Feed
 from rayloom.viewer.markers import Markers
 from rayloom.viewer.route import Route
 from rayloom.viewer.server import set_value
-from rayloom.viewer.shots import Look, Photographer, Shot
+from rayloom.viewer.shots import VOXELS, Look, Photographer, Shot
 
-_CHANNELS = {"Colour": "rgb", "Depth": "depth", "Normals": "normal"}
+_CHANNELS = {"Colour": "rgb", "Depth": "depth", "Normals": "normal", "Voxels": VOXELS}
 _DRAFT_QUALITY, _FINAL_QUALITY = 80, 93
 _READOUT_SECONDS, _PAUSE_SECONDS = 0.25, 1.0
 _FARTHEST_NEAR_PLANE = 0.5  # viser hangs the picture one unit ahead
@@ -32,12 +31,12 @@ class Page:
         client: viser.ClientHandle,
         stage: Stage,
         markers: Markers,
-        crop: CropBox,
+        shared_look: Callable[[], Look],
         photographer: Photographer,
         changed: Callable[[], None],
     ) -> None:
         self.client, self.feed = client, Feed(photographer, self._send)
-        self._stage, self._markers, self._crop, self._changed = stage, markers, crop, changed
+        self._stage, self._markers, self._shared_look, self._changed = stage, markers, shared_look, changed
         self._playing: tuple[Route, float, float] | None = None  # with when it began, and its length
         self._draft_times: deque[float] = deque(maxlen=20)
         self._readout_due = 0.0
@@ -67,7 +66,7 @@ class Page:
     @property
     def look(self) -> Look:
         background = triple(np.clip(self._background.value, 0, 255) / 255)
-        return Look(_CHANNELS[self._channel.value], background, self._crop.box)
+        return self._shared_look()._replace(channel=_CHANNELS[self._channel.value], background=background)
 
     @property
     def is_playing(self) -> bool:

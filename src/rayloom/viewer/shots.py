@@ -10,12 +10,18 @@ from rayloom.geometry.boxes import Box
 from rayloom.geometry.stage import Stage, Viewpoint
 from rayloom.scene.metrics import to_bytes
 from rayloom.scene.scene import WHITE, Colour, Scene
+from rayloom.volume.volume_scene import VolumeScene
+from rayloom.volume.voxel_view import VoxelView
+
+VOXELS = "voxels"  # in place of a channel
 
 
 class Look(NamedTuple):
     channel: str = "rgb"
     background: Colour = WHITE
     crop: Box | None = None
+    time: float = 0.0
+    edited: Scene | None = None  # in place of the photographer's own
 
 
 class Shot(NamedTuple):
@@ -40,16 +46,28 @@ class Photographer:
     def __init__(self, scene: Scene, stage: Stage) -> None:
         self._scene, self._stage = scene, stage
         self._channel, self._paint = "rgb", painter("rgb")
+        self._voxels: tuple[Scene, int, VoxelView] | None = None
+
+    def _subject(self, look: Look) -> Scene:
+        scene = (look.edited or self._scene).at(look.time)
+        if look.channel != VOXELS or not isinstance(scene, VolumeScene):
+            return scene
+        if self._voxels is None or self._voxels[:2] != (scene, scene.history.steps):
+            self._voxels = scene, scene.history.steps, VoxelView(scene)
+        return self._voxels[2]
 
     def strips(self, shot: Shot, rays: float) -> Iterator[Picture]:
         """The shot's rows from the top, about `rays` at a time."""
-        channel, background, crop = shot.look
+        channel, background, crop = shot.look[:3]
+        channel = "rgb" if channel == VOXELS else channel
         if channel != self._channel:
             self._channel, self._paint = channel, painter(channel)
         camera, rows = self._stage.camera(shot.viewpoint, shot.width, shot.height), max(round(rays / shot.width), 1)
         for top in range(0, shot.height, rows):
             strip = dataclasses.replace(camera, height=min(rows, shot.height - top), cy=camera.cy - top)
             with threads.exclusive():
-                picture = self._scene.render(strip, background=background, normals=channel == "normal", crop=crop)
+                picture = self._subject(shot.look).render(
+                    strip, background=background, normals=channel == "normal", crop=crop
+                )
                 values = (to_bytes(picture.rgb) if channel == "rgb" else getattr(picture, channel)).cpu().numpy()
             yield self._paint(values)

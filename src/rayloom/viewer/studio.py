@@ -8,16 +8,19 @@ from pathlib import Path
 
 import viser
 
+from rayloom.compute import threads
 from rayloom.errors import RayloomError
 from rayloom.geometry.stage import Stage
 from rayloom.progress import log
 from rayloom.scene.scene import Scene
 from rayloom.viewer.crop import CropBox
+from rayloom.viewer.editor import Editor
 from rayloom.viewer.keyframes import KeyFrames
 from rayloom.viewer.markers import Markers
 from rayloom.viewer.page import Page
-from rayloom.viewer.shots import Photographer, Shot
+from rayloom.viewer.shots import Look, Photographer, Shot
 from rayloom.viewer.video import write_video
+from rayloom.volume.volume_scene import VolumeScene
 
 _LARGEST_DOWNLOAD = 200e6  # bytes; it passes through memory, here and in the browser
 _FASTEST_RATE = 60
@@ -38,6 +41,9 @@ class Studio:
         self._markers = Markers(stage)
         self.crop = CropBox(server, stage, changed.set)
         self.key_frames = KeyFrames(server, stage, self._markers.size, self._pages, changed.set)
+        self.editor: Editor | None = None
+        self.time = server.gui.add_slider("Time", 0.0, 1.0, 0.005, 0.0, marks=(), visible=scene.moves, order=0.5)
+        self.time.on_update(lambda _: changed.set())
         self._asked: dict[int, Shot | None] = {}
         self._last_fault, self._draft_due = "", 0.0
         start, camera = stage.viewpoint(stage.best_camera()), server.initial_camera
@@ -51,6 +57,22 @@ class Studio:
     @property
     def is_amid_a_frame(self) -> bool:
         return any(page.feed.is_amid_a_frame for page in self._pages.values())
+
+    def _look(self) -> Look:
+        edited = self.editor.scene if self.editor else None
+        return Look(crop=self.crop.box, time=min(max(self.time.value, 0), 1), edited=edited)
+
+    def edit(self, folder: Path, title: str) -> None:
+        """Carries out what the editor's controls have asked for. They appear once training has ended."""
+        if self.editor is None and isinstance(self.scene, VolumeScene):
+            self.editor = Editor(self._server, self.scene, self._stage, self.crop, self._changed.set)
+        if self.editor is not None:
+            try:
+                with threads.exclusive():
+                    self.editor.update(self._look().time, folder, title)
+            except Exception as error:
+                for page in self._pages.values():
+                    self._report(page, "The edit failed", error)
 
     def draft(self) -> bool:
         """Sends a quick frame to each page whose view has changed, and says whether there was one."""
@@ -114,7 +136,7 @@ class Studio:
         for number in clients.keys() - self._asked.keys():
             self._asked[number], photographer = None, Photographer(self.scene, self._stage)
             try:
-                page = Page(clients[number], self._stage, self._markers, self.crop, photographer, self._changed.set)
+                page = Page(clients[number], self._stage, self._markers, self._look, photographer, self._changed.set)
             except Exception as error:
                 log.warning("a page could not be set up (%s); reload it", error)
             else:

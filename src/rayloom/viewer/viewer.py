@@ -27,7 +27,7 @@ class Viewer:
         port: by default, the first free one from 8080 on; 0 takes any that is free.
         host: the IPv4 address to listen at. Any other than this machine's loopback lets others in, with no password.
         title: heads the controls, and names the videos.
-        videos: the folder for videos. Nothing else is written, and no file is replaced.
+        videos: the folder for videos and edited scenes. Nothing else is written, and no file is replaced.
 
     Raises:
         RayloomError: if it cannot listen there.
@@ -144,6 +144,7 @@ class Viewer:
             pause = None
             if (studio := self._studio) is not None and not studio.training:
                 with self._turn:
+                    studio.edit(self._videos, self._title)
                     if studio.draft() or studio.film(self._videos, self._title, self._closed):
                         continue
                     if not (pause := studio.seconds_to_rest or None) and studio.refine():

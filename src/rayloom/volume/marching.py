@@ -108,6 +108,12 @@ def count_samples(grid: Grid, path: Path, window: Window, step: float, limit: in
 
 
 @function
+def put_sample(samples: Samples, sample: int, ray: int, position: Vector, distance: float, step: float) -> None:
+    samples.position[sample], samples.ray[sample] = position, ray
+    samples.distance[sample], samples.step[sample] = distance, step
+
+
+@function
 def write_samples(
     grid: Grid, path: Path, window: Window, step: float, ray: int, samples: Samples, first: int, end: int
 ) -> float:
@@ -119,6 +125,5 @@ def write_samples(
             left = window.occupied
         t = window.first + to_float(lowest_bit(left)) * window.step
         left &= left - 1
-        samples.position[sample], samples.ray[sample] = path.origin + t * path.direction, ray
-        samples.distance[sample], samples.step[sample] = path.start + t, window.step
+        put_sample(samples, sample, ray, path.origin + t * path.direction, path.start + t, window.step)
     return t + window.step

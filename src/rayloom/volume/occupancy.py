@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rayloom.compute.arguments import Constant
 from rayloom.compute.language import Buffer
+from rayloom.scene.model_file import expect
 
 MAX_RESOLUTION = 512
 _WINDOW = 16.0
@@ -43,6 +45,27 @@ def halved(cells: Tensor) -> Tensor:
     cells = cells[..., ::2, :, :] | cells[..., 1::2, :, :]
     cells = cells[..., ::2, :] | cells[..., 1::2, :]
     return cells[..., ::2] | cells[..., 1::2]
+
+
+def doubled(cells: Tensor) -> Tensor:
+    """Each cell gives its value to its eight parts."""
+    boxes, side = cells.shape[:2]
+    rows = torch.stack([cells, cells], -1).view(boxes, side, 1, side, 1, 2 * side)
+    return rows.expand(-1, -1, 2, -1, 2, -1).reshape(boxes, *[2 * side] * 3)
+
+
+def packed(cells: Tensor) -> Tensor:
+    """(boxes, x, y·z / 8) bytes, for a model file."""
+    return torch.from_numpy(np.packbits(cells.flatten(2).cpu().numpy(), -1))
+
+
+def unpacked(tensors: Mapping[str, Tensor], name: str, boxes: int) -> Tensor:
+    """The inverse of `packed`, on the CPU. Raises ValueError if the tensor is no grid."""
+    side = tensors[name].shape[1]
+    if side % 4 or not 0 < side <= MAX_RESOLUTION:
+        raise ValueError(f"the size of its {name} is out of range")
+    bits = np.unpackbits(expect(tensors, name, boxes, side, side * side // 8).numpy())
+    return torch.from_numpy(bits).view(boxes, side, side, side).bool()
 
 
 def middle(side: int) -> tuple[slice, slice, slice]:

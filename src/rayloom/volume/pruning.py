@@ -6,21 +6,26 @@ import torch
 from torch import Tensor
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, arange, maximum, to_float, uniform, vector
-from rayloom.volume.occupancy import Occupancy, halved
+from rayloom.compute.language import Buffer, Vector, arange, function, maximum, to_float, uniform, vector
+from rayloom.volume.occupancy import Occupancy, doubled, halved
 
-_CELLS_AT_ONCE = 16
+_CELLS_AT_ONCE, _PROBES_AT_ONCE = 16, 2**22
+_INSET = 0.02  # of a cell
 _INFINITE = float("inf")
 _HIT_DENSITY = 1.5  # times the threshold, so that a cell outlives its last hit by one more update
 
 
-@kernel
-def place_probes(probe: int, cells: Buffer, side: int, seed: int, positions: Buffer) -> None:
-    column, z = divmod(cells[probe], side)
+@function
+def position_in_cell(cell: int, side: int, within: Vector) -> Vector:
+    column, z = divmod(cell, side)
     sheet, y = divmod(column, side)
     box, x = divmod(sheet, side)
-    within = (vector(x, y, z) + uniform(seed, probe, arange(3))) * (2.0 / to_float(side)) - 1.0
-    positions[probe] = within * to_float(1 << box)
+    return ((vector(x, y, z) + within) * (2.0 / to_float(side)) - 1.0) * to_float(1 << box)
+
+
+@kernel
+def place_probes(probe: int, cells: Buffer, side: int, seed: int, positions: Buffer) -> None:
+    positions[probe] = position_in_cell(cells[probe], side, uniform(seed, probe, arange(3)))
 
 
 @kernel
@@ -60,7 +65,7 @@ class Pruner:
     def refine(self) -> None:
         """Halves the cells' width, if they are not yet the finest."""
         if self.density.shape != self._possible[0].shape:
-            self.density, occupied = _doubled(self.density), _doubled(self.occupancy.cells)
+            self.density, occupied = doubled(self.density), doubled(self.occupancy.cells)
             self.occupancy.assign(occupied & self.possible)
 
     def update(
@@ -92,7 +97,25 @@ class Pruner:
         self.occupancy.assign((self.density >= found.mean().nan_to_num().clamp(max=threshold)).logical_and_(possible))
 
 
-def _doubled(cells: Tensor) -> Tensor:
-    boxes, side = cells.shape[:2]
-    rows = torch.stack([cells, cells], -1).view(boxes, side, 1, side, 1, 2 * side)
-    return rows.expand(-1, -1, 2, -1, 2, -1).reshape(boxes, *[2 * side] * 3)
+@kernel
+def place_lattice(probe: int, cells: Buffer, side: int, across: int, positions: Buffer) -> None:
+    cell, point = divmod(probe, across * across * across)
+    within = vector(point // (across * across), point // across % across, point % across) / to_float(across - 1)
+    positions[probe] = position_in_cell(cells[cell], side, _INSET + (1.0 - 2.0 * _INSET) * within)
+
+
+def peak_densities(density_at: Callable[[Tensor], Tensor], cells: Tensor, across: int) -> Tensor:
+    """For each true one of `cells`, the most at across³ points from wall to wall, times the size of its box."""
+    indices, side, points = cells.view(-1).nonzero().view(-1), cells.shape[1], across**3
+    peaks = []
+    for part in indices.split(max(_PROBES_AT_ONCE // points, 1)):
+        positions = torch.empty(len(part) * points, 3, device=cells.device)
+        place_lattice(len(positions), part, side, across, positions)
+        peaks.append(density_at(positions).view(-1, points).amax(1) * (1 << part // side**3))
+    return torch.cat(peaks)
+
+
+def dense_cells(density_at: Callable[[Tensor], Tensor], cells: Tensor, across: int, threshold: float) -> Tensor:
+    """Those whose peak density reaches `threshold`; or the mean peak, while that is lower."""
+    peaks = peak_densities(density_at, cells, across)
+    return cells.masked_scatter(cells, peaks >= peaks.mean().nan_to_num().clamp(max=threshold).mul(0.999))

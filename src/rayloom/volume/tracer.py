@@ -4,7 +4,7 @@ Each round gives every live ray one run of samples, which is shaded and composit
 little is spent behind a surface, and since all counts stay on the device, the whole of it can be one graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,17 +17,18 @@ from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Field, Pixels, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
-from rayloom.volume.marching import UNLIMITED, clip, count_samples, next_window, write_samples
+from rayloom.volume.marching import UNLIMITED, Path, clip, count_samples, next_window, put_sample, write_samples
 from rayloom.volume.occupancy import Grid, Occupancy
 from rayloom.volume.regularisers import MOMENTS, gather_moments
 
 DROPPED = -1.0  # the transmittance of a ray whose samples found no room
 SKY_DISTANCE = 1e6
+LEFT = -1.0  # where a ray resumes that has left the grid
+NO_RUN = -1
 
 _NOTHING = float("nan")
 _GPU_PIECE = 8  # samples: one thread takes a piece, and all wait for the longest
 _SCOUT_STEPS_ACROSS = (320, 160)  # at most, in one box and in nested ones; scouts are the longest rays
-_LEFT = -1.0  # where a ray resumes that has left the grid
 
 
 class Runs(NamedTuple):
@@ -67,6 +68,36 @@ class Batch(NamedTuple):
     room: int
     samples_used: Buffer  # spans from zero, which grow as rays reserve room
     runs_used: Buffer
+    tally: Buffer  # one more, for whatever a sampler counts
+
+
+@function
+def path_in_grid(batch: Batch, grid: Grid, ray: int) -> tuple[Path, bool]:
+    """And whether the ray goes on to a sky."""
+    span = vector(0.0, ENDLESS) if batch.training else batch.rays.span[ray]
+    path = clip(grid.bounds[0], grid.bounds[1], batch.rays.origin[ray], batch.rays.direction[ray], span)
+    return path, batch.sky and span.y == ENDLESS
+
+
+@function
+def begin_run(batch: Batch, ray: int, count: int, meets_sky: bool) -> int:
+    """The first of `count` new samples, after which the sky's is placed; NO_RUN if there is none, or no room."""
+    needed = count + (1 if meets_sky else 0)
+    if needed == 0:
+        return NO_RUN
+    first = reserve(batch.samples_used, needed)
+    if first < 0 or first + needed > batch.room:
+        batch.pixels.transmittance[ray] = DROPPED
+        return NO_RUN
+    if meets_sky:
+        put_sample(batch.samples, first + count, ray, batch.rays.direction[ray] * SKY_DISTANCE, SKY_DISTANCE, SKY_STEP)
+    return first
+
+
+@function
+def end_run(batch: Batch, ray: int, first: int, count: int, meets_sky: bool, resume: float) -> None:
+    run = reserve(batch.runs_used, 1)
+    batch.runs.place[run], batch.runs.resume[run] = vector(ray, first, first + count + (1 if meets_sky else 0)), resume
 
 
 @function
@@ -74,34 +105,27 @@ def place_run(batch: Batch, ray: int, t: float, quota: int) -> None:
     grid, step = batch.grid, batch.step[0]
     if batch.training and batch.scouts[ray]:
         grid, step = batch.unpruned, max(step, batch.scout_step)
-    span = vector(0.0, ENDLESS) if batch.training else batch.rays.span[ray]
-    path = clip(grid.bounds[0], grid.bounds[1], batch.rays.origin[ray], batch.rays.direction[ray], span)
+    path, has_sky = path_in_grid(batch, grid, ray)
     window = next_window(grid, path, t, step)
     count = count_samples(grid, path, window, step, quota)
     leaves = count < quota
-    meets_sky = batch.sky and leaves and span.y == ENDLESS
-    needed = count + (1 if meets_sky else 0)
-    if needed == 0:
-        return
-    first = reserve(batch.samples_used, needed)
-    if first < 0 or first + needed > batch.room:
-        batch.pixels.transmittance[ray] = DROPPED
-        return
-    resume = write_samples(grid, path, window, step, ray, batch.samples, first, first + count)
-    if meets_sky:
-        sky = first + count
-        batch.samples.position[sky], batch.samples.ray[sky] = path.direction * SKY_DISTANCE, ray
-        batch.samples.distance[sky], batch.samples.step[sky] = SKY_DISTANCE, SKY_STEP
-    run = reserve(batch.runs_used, 1)
-    batch.runs.place[run], batch.runs.resume[run] = vector(ray, first, first + needed), _LEFT if leaves else resume
+    first = begin_run(batch, ray, count, has_sky and leaves)
+    if first != NO_RUN:
+        resume = write_samples(grid, path, window, step, ray, batch.samples, first, first + count)
+        end_run(batch, ray, first, count, has_sky and leaves, LEFT if leaves else resume)
 
 
-@kernel
-def start_rays(ray: int, batch: Batch, quota: int) -> None:
+@function
+def clear_pixel(batch: Batch, ray: int) -> None:
     nothing: Vector = zeros_like(batch.pixels.colour[ray])
     batch.pixels.colour[ray], batch.pixels.transmittance[ray], batch.pixels.distance[ray] = nothing, 1.0, _NOTHING
     if batch.training:
         batch.moments[ray] = 0.0
+
+
+@kernel
+def start_rays(ray: int, batch: Batch, quota: int) -> None:
+    clear_pixel(batch, ray)
     place_run(batch, ray, batch.jitter[ray] * batch.step[0], quota)
 
 
@@ -130,7 +154,7 @@ def advance_rays(run: int, batch: Batch, quota: int) -> None:
     pixels.colour[ray], pixels.transmittance[ray] = blend
     if batch.training:
         batch.moments[ray] = moments
-    if blend.transmittance == 0.0 or quota == 0 or batch.runs.resume[run] == _LEFT:
+    if blend.transmittance == 0.0 or quota == 0 or batch.runs.resume[run] == LEFT:
         return
     if quota < UNLIMITED and depth > 0.1:  # inside a surface: ask only for what its density would take to end the ray
         quota = min(quota, to_int(log(blend.transmittance / batch.cutoff) / depth) + 1)
@@ -139,7 +163,8 @@ def advance_rays(run: int, batch: Batch, quota: int) -> None:
 
 @kernel
 def clear_counts(_: int, batch: Batch, new_samples: Buffer, new_runs: Buffer) -> None:
-    batch.samples_used[1] = batch.runs_used[1] = batch.pieces.used[1] = new_samples[1] = new_runs[1] = 0
+    batch.samples_used[1] = batch.runs_used[1] = batch.pieces.used[1] = batch.tally[1] = 0
+    new_samples[1] = new_runs[1] = 0
 
 
 @kernel
@@ -161,7 +186,11 @@ class Tracer:
             are marked as scouts march through it.
         quotas: the most samples that a ray gets in each round; one last round gives it all that it still needs.
         cutoff: rays end when their transmittance falls below this.
+        place: starts the rays and places their samples, if the occupancy marcher is not to.
+        earlier: a pass over the same rays, which is traced first.
     """
+
+    loss_weight = 1.0
 
     def __init__(
         self,
@@ -175,6 +204,8 @@ class Tracer:
         samples: int,
         quotas: Sequence[int],
         cutoff: float,
+        place: Callable[["Tracer"], None] | None = None,
+        earlier: "Tracer | None" = None,
     ) -> None:
         device, channels = step.device, field.channels
         training = unpruned is not None
@@ -210,20 +241,34 @@ class Tracer:
             room=samples,
             samples_used=new_span(device),
             runs_used=new_span(device),
+            tally=new_span(device),
         )
-        self.ray_span, self._new_samples, self._new_runs = (new_span(device) for _ in range(3))
-        self._quotas = (*quotas, UNLIMITED)
+        self.ray_span, self.last_round, self._new_runs = (new_span(device) for _ in range(3))
+        if earlier is not None:
+            shared, self.ray_span = earlier.batch, earlier.ray_span
+            self.batch = self.batch._replace(rays=shared.rays, jitter=shared.jitter, scouts=shared.scouts)
+        self.field, self._quotas, self._place, self._earlier = field, (*quotas, UNLIMITED), place, earlier
         self.shader = field.shader(self.batch.rays, self.batch.samples, self.batch.shading)
 
+    @property
+    def passes(self) -> Sequence["Tracer"]:
+        """The tracers whose pixels training compares with the photographs. The last is this one."""
+        return (self,) if self._earlier is None else (self._earlier, self)
+
     def trace(self) -> None:
-        spans = (self._new_samples, self._new_runs)
+        spans = (self.last_round, self._new_runs)
         clear_counts(1, self.batch, *spans)
-        start_rays(self.ray_span, self.batch, self._quotas[0])
+        if self._earlier is not None:
+            self._earlier.trace()
+        if self._place is None:
+            start_rays(self.ray_span, self.batch, self._quotas[0])
+        else:
+            self._place(self)
         for quota in (*self._quotas[1:], 0):
             begin_round(1, self.batch, *spans)
-            self.shader.shade(self._new_samples)
+            self.shader.shade(self.last_round)
             advance_rays(self._new_runs, self.batch, quota)
 
     def samples_wanted(self) -> int:
         """By the last trace. If that is more than there is room for, some rays were dropped."""
-        return int(self.batch.samples_used[1]) % 2**32
+        return max(int(each.batch.samples_used[1]) % 2**32 for each in self.passes)

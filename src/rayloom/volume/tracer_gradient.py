@@ -23,6 +23,7 @@ class Shaping(NamedTuple):
     noticeable: float  # a sample with more weight than this marks its cell in `hits`
     hits: Buffer
     near: Buffer  # (1,) gradients fade towards the camera from this distance on
+    least_slope: float = 0.0  # of the density by its parameter; under an exponential, that slope is the density
 
 
 class SampleGradients(NamedTuple):
@@ -86,7 +87,7 @@ def backward_through_pieces(
             # Under an exponential, a faint density has almost no slope. Pushed further down, or left without a
             # pull, thin parts could never grow back.
             d_density = min(d_density, 0.0) * (shaping.faint / max(density, 1e-20))
-        size = absolute(d_density) * density + _SIGMOID_SLOPE * total(absolute(d_colour))
+        size = absolute(d_density) * max(density, shaping.least_slope) + _SIGMOID_SLOPE * total(absolute(d_colour))
         chance = min(size / shaping.worth[0], 1.0)
         credit += chance
         if credit >= 1.0:

@@ -1,0 +1,1 @@
+"""Cropping, moving, copying and composing scenes."""

@@ -1,0 +1,1 @@
+"""Trainable fields that several methods share."""

@@ -1,0 +1,217 @@
+"""Fields whose density and colour come from one network, which reads some values and their sines."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayloom.compute import devices
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, Vector, absolute, exp, function, largest, vector
+from rayloom.compute.mlp.choice import evaluator
+from rayloom.compute.mlp.network import MAX_WIDTH, Layer, Network, Output
+from rayloom.encodings.sines import Waves, sines
+from rayloom.geometry.harmonics import COLOUR_COEFFICIENTS, harmonic_sum, harmonic_sum_backward
+from rayloom.geometry.rays import Rays
+from rayloom.geometry.space import Space
+from rayloom.scene.protocols import Samples, Shading
+from rayloom.training.optimiser import Parameter, drain
+from rayloom.training.settings import setting
+from rayloom.volume.tracer_gradient import SampleGradients
+
+_NESTED_UNIT = 0.15  # at a density of one, the fog around a camera would hide a large scene
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    layers: int = setting(4, 1, 12, "in the trunk")
+    width: int = setting(64, 4, MAX_WIDTH, "of the trunk")
+    skip: int = setting(0, 0, 11, "the input enters the trunk again after so many layers; 0 for never")
+    frequencies: int = setting(8, 1, 16, "in the encoding of the trunk's input")
+    density_width: int = setting(0, 0, MAX_WIDTH, "of the density's own hidden layer; 0 for none")
+    colour_layers: int = setting(1, 0, 5, "hidden layers between the trunk and the colour")
+    colour_width: int = setting(32, 4, MAX_WIDTH, "of those")
+    direction_frequencies: int = setting(4, 1, 8, "in the encoding of the direction")
+
+
+class Design(NamedTuple):
+    """A network that reads `plain` values, and the sines of the first `encoded` of them.
+
+    A `harmonic` one gives the coefficients of its colour, and does not see the direction.
+    """
+
+    settings: NetworkSettings
+    plain: int
+    encoded: int
+    harmonic: bool = False
+
+    def network(self) -> Network:
+        """The trunk's weights come first."""
+        settings, layers = self.settings, list[Layer]()
+        inputs = [self.plain, 2 * settings.frequencies * self.encoded]
+        direction = () if self.harmonic else (len(inputs),)
+        inputs += [4 + 6 * settings.direction_frequencies] * len(direction)
+
+        def add(sources: tuple[int, ...], width: int, *, relu: bool = True) -> tuple[int, ...]:
+            layers.append(Layer(sources, width, relu))
+            return (len(inputs) + len(layers) - 1,)
+
+        trunk = add((0, 1), settings.width)
+        for layer in range(1, settings.layers):
+            trunk = add((*trunk, 0, 1) if layer == settings.skip else trunk, settings.width)
+        (density,) = add(add(trunk, settings.density_width) if settings.density_width else trunk, 1, relu=False)
+        hidden = (*trunk, *direction)
+        for _ in range(settings.colour_layers):
+            hidden = add(hidden, settings.colour_width)
+        channels = COLOUR_COEFFICIENTS if self.harmonic else 3
+        (colour,) = add(hidden, channels, relu=False)
+        outputs = Output(density, 1, "exp"), Output(colour, channels, "none" if self.harmonic else "sigmoid")
+        return Network(tuple(inputs), tuple(layers), outputs)
+
+    @property
+    def trunk_size(self) -> int:
+        network = self.network()
+        return next(b.offset for b in network.blocks if b.target == len(network.inputs) + self.settings.layers)
+
+    def initial_weights(self, generator: torch.Generator) -> Tensor:
+        """He's gain in the hidden layers, so that a deep trunk's values do not fade."""
+        network = self.network()
+        weights = network.initial_weights(generator)
+        for block in network.blocks:
+            block.of(weights).mul_(2**0.5 if network.is_rectified(block.target) else 0.5)
+        return weights
+
+
+class Encoded(NamedTuple):
+    """For each sample: the trunk's two inputs, and what its density is multiplied by."""
+
+    plain: Buffer
+    sines: Buffer
+    unit: Buffer
+
+
+@function
+def density_unit(position: Vector, nested: bool) -> float:
+    """Densities fall as the boxes grow, as steps and voxels widen."""
+    return _NESTED_UNIT / max(largest(absolute(position)), 1.0) if nested else 1.0
+
+
+@kernel
+def encode_ray_directions(sample: int, waves: Waves, directions: Buffer, samples: Samples, encoded: Buffer) -> None:
+    direction = directions[samples.ray[sample]]
+    encoded[sample] = vector(direction, 1.0, sines(waves, direction))
+
+
+@kernel
+def scale_density(sample: int, unit: Buffer, density: Buffer) -> None:
+    density[sample] *= unit[sample]
+
+
+@kernel
+def scale_density_gradient(row: int, unit: Buffer, gradients: SampleGradients) -> None:
+    gradients.shading.density[row] *= unit[gradients.sample[row]]
+
+
+@kernel
+def sum_harmonics(sample: int, coefficients: Buffer, directions: Buffer, samples: Samples, colour: Buffer) -> None:
+    colour[sample] = 1.0 / (1.0 + exp(-harmonic_sum(coefficients[sample], directions[samples.ray[sample]])))
+
+
+@kernel
+def spread_over_harmonics(
+    row: int, gradients: SampleGradients, directions: Buffer, samples: Samples, colour: Buffer, d_coefficients: Buffer
+) -> None:
+    sample = gradients.sample[row]
+    d_sum = gradients.shading.colour[row] * colour[sample] * (1.0 - colour[sample])
+    d_coefficients[row] = harmonic_sum_backward(d_sum, directions[samples.ray[sample]])
+
+
+class NetworkField(ABC):
+    channels = 3
+
+    def __init__(self, design: Design, space: Space, weights: Tensor, device: torch.device) -> None:
+        self.design, self.space, self.device, self.weights = design, space, device, weights.to(device, torch.float32)
+        self.waves = Waves.of(design.encoded, design.settings.frequencies, device)
+        self.direction_waves = Waves.of(3, design.settings.direction_frequencies, device)
+        self.network = evaluator(design.network(), self.weights)
+        self.network.load()
+        self.recordable = self.network.recordable
+
+    @abstractmethod
+    def shader(self, rays: Rays, samples: Samples, shading: Shading) -> "NetworkShader": ...
+
+    def density(self, positions: Tensor) -> Tensor:
+        density, size = positions.new_empty(len(positions)), 2**19 if devices.is_gpu(self.device) else 2**14
+        samples = Samples.zeros(min(len(positions), size), self.device)
+        rays = Rays(*(column.zero_() for column in Rays.empty(1, self.device)[:-1]))
+        shader = self.shader(rays, samples, Shading(None, None))
+        for points, result in zip(positions.split(size), density.split(size), strict=True):
+            samples.position[: len(points)] = points
+            shader.evaluate(len(points), result, None)
+        return density
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"weights": self.weights}
+
+    @cached_property
+    def _own_weights(self) -> Parameter:
+        return Parameter(self.weights, torch.zeros_like(self.weights))
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [self._own_weights]
+
+    def collect(self, parts: Sequence[tuple[Any, SampleGradients]]) -> None:
+        for shader, _ in parts:
+            drain(shader.d_weights, self._own_weights.gradient)
+
+    def after_update(self) -> None:
+        self.network.load()
+
+
+class NetworkShader(ABC):
+    def __init__(self, field: NetworkField, rays: Rays, samples: Samples, shading: Shading) -> None:
+        self.field, self.network, self.rays, self.samples, self.shading = field, field.network, rays, samples, shading
+        count, kind, harmonic = len(samples.ray), devices.compact_float(field.device), field.design.harmonic
+        widths = field.design.network().inputs
+        self.inputs = [torch.empty(count, width, dtype=kind, device=field.device) for width in widths]
+        self.encoded = Encoded(self.inputs[0], self.inputs[1], torch.empty_like(samples.step))
+        self._coefficients = torch.empty(count, COLOUR_COEFFICIENTS, device=field.device) if harmonic else None
+
+    @abstractmethod
+    def encode(self, over: int | Tensor) -> None:
+        """Fills `encoded`."""
+
+    def evaluate(self, over: int | Tensor, density: Tensor, colour: Tensor | None) -> None:
+        self.encode(over)
+        self.network.forward(over, self.inputs, (density, colour))
+        scale_density(over, self.encoded.unit, density)
+
+    def shade(self, span: Tensor) -> None:
+        directions, (density, colour) = self.rays.direction, self.shading
+        if self._coefficients is None:
+            encode_ray_directions(span, self.field.direction_waves, directions, self.samples, self.inputs[2])
+            self.evaluate(span, density, colour)
+        else:
+            self.evaluate(span, density, self._coefficients)
+            sum_harmonics(span, self._coefficients, directions, self.samples, colour)
+
+    @cached_property
+    def d_weights(self) -> Tensor:
+        return torch.zeros_like(self.field.weights)
+
+    @cached_property
+    def d_inputs(self) -> list[Tensor | None]:
+        return [None] * len(self.inputs)
+
+    def backward(self, gradients: SampleGradients) -> None:
+        span, rows, (d_density, d_colour) = gradients
+        scale_density_gradient(span, self.encoded.unit, gradients)
+        if (spent := self._coefficients) is not None:  # their gradients take their place
+            spread_over_harmonics(span, gradients, self.rays.direction, self.samples, self.shading.colour, spent)
+            d_colour = spent
+        self.network.backward(span, rows, self.inputs, (d_density, d_colour), self.d_inputs, self.d_weights)

@@ -1,0 +1,73 @@
+"""Instant-NGP's baseline (Müller et al. 2022, section 5.4): its marcher, with sines in place of the hash."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rayloom.fields.networks import NetworkSettings
+from rayloom.fields.sine_field import SineField, network_for, sine_design, stored_weights
+from rayloom.geometry.space import Space
+from rayloom.scene.scene import History
+from rayloom.training.bounds import pixels_across
+from rayloom.training.stages import Job, Method, Stage
+from rayloom.training.volume_settings import VolumeSettings, batch_for, cautious_remedies
+from rayloom.training.volume_trainer import VolumeTrainer
+from rayloom.volume.marcher import Marcher
+from rayloom.volume.volume_scene import VolumeScene
+
+FrequencyScene = VolumeScene[SineField, Marcher]
+
+
+@dataclass(frozen=True)
+class Settings(NetworkSettings, VolumeSettings):
+    pass
+
+
+def _defaults(job: Job) -> Settings:
+    bounded, detail = job.space.boxes == 1, 1.5 * pixels_across(job.space, job.photos.cameras)
+    steps_across = min(256 * job.effort**0.2 * (1 if bounded else 0.5), detail, 768)
+    return Settings(
+        batch=batch_for(job),
+        steps_across=max(round(steps_across), 32),
+        grid=128 if bounded and steps_across > 128 else 64,
+        **network_for(job),
+        **cautious_remedies(job),
+    )
+
+
+def _scene(history: History, space: Space, weights: Tensor, device: torch.device) -> FrequencyScene:
+    settings = Settings(**history.settings)
+    field = SineField(sine_design(settings), space, weights, device)
+    marcher = Marcher(field, space, device, resolution=settings.grid, step=2 / settings.steps_across)
+    return VolumeScene(field, marcher, space, history, device)
+
+
+def _create(history: History, job: Job) -> FrequencyScene:
+    weights = sine_design(Settings(**history.settings)).initial_weights(torch.Generator().manual_seed(job.seed))
+    return _scene(history, job.space, weights, job.photos.device)
+
+
+def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device) -> FrequencyScene:
+    scene = _scene(history, space, stored_weights(tensors, sine_design(Settings(**history.settings))), device)
+    scene.sampler.restore(tensors)
+    return scene
+
+
+def _stages(scene: FrequencyScene, job: Job) -> list[Stage]:
+    return [Stage(1, lambda: VolumeTrainer(scene, Settings(**scene.history.settings), job))]
+
+
+_PAPER = {"layers": 7, "width": 256, "skip": 0, "frequencies": 16, "colour_layers": 1, "colour_width": 256}
+_PAPER |= {"batch": 2**18, "grid": 128, "steps_across": 1182}
+
+METHOD = Method(
+    "Instant-NGP's marcher, with sines in place of the hash",
+    Settings,
+    _defaults,
+    _create,
+    _restore,
+    _stages,
+    paper={**_PAPER, "rate": 1e-3},
+)
