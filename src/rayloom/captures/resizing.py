@@ -54,7 +54,7 @@ def resized(image: Image.Image, size: Size, whole: Size, coarseness: int = 1) ->
     step = max(1, _STRIP_PIXELS * height // (image.width * image.height))
     for top in range(0, height, step):
         rows, weights = down.pixels[top : top + step], down.weights[top : top + step]
-        strip = _rows(image, rows[0, 0], rows[-1, -1] + 1)
+        strip = _rows(image, int(rows[0, 0]), int(rows[-1, -1]) + 1)
         if not unchanged:
             strip = _averaged(strip, across, _Bands(rows - rows[0, 0], weights), opaque or strip[..., 3].min() == 255)
         result[top : top + step] = strip
