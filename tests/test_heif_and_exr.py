@@ -38,7 +38,8 @@ def write_heif(path, rgb, *, bits=8, primaries=1, curve=13, icc=None, quarter_tu
             f"lossless=1:bframes=0:log-level=none:range=full:colormatrix=6:colorprim={primaries}:transfer={curve}"
         )
         stream = container.add_stream("libx265", options={"x265-params": settings})
-        stream.width, stream.height, stream.pix_fmt = width, height, frame.format.name
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, frame.format.name
         container.mux(stream.encode(frame) + stream.encode())
     with av.open(io.BytesIO(video.getvalue())) as container:
         configuration, coded = container.streams[0].codec_context.extradata, bytes(next(container.demux()))

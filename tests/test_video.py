@@ -22,7 +22,8 @@ def write(path, frames, *, codec="libx264", pixels="yuv420p", times=None, prepar
     frames = [av.VideoFrame.from_ndarray(each, "rgb24") if isinstance(each, np.ndarray) else each for each in frames]
     with av.open(path, "w", container_options=muxing) as container:
         stream = container.add_stream(codec, rate=25, options=options or {})
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pixels
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = frames[0].width, frames[0].height, pixels
         if prepare:
             prepare(stream)
         for frame, time in zip(frames, times or range(len(frames)), strict=True):
@@ -242,6 +243,12 @@ def test_a_name_is_only_a_name(tmp_path, monkeypatch, name):
     shutil.move(write(tmp_path / "a.mp4", pan(range(7))), name)
     write(tmp_path / "other.mp4", pan(range(3)))
     assert open_video((tmp_path / name).relative_to(tmp_path)).frames == 7
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = write(tmp_path / "a.avi", pan(range(7)), codec="mpeg4", prepare=lambda stream: stream.metadata.update(title="cafe"))
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert b"caf\xe9" in path.read_bytes() and open_video(path).frames == 7
 
 
 def test_limits(tmp_path):

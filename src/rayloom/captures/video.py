@@ -3,8 +3,9 @@
 Frames are known by the number of their packet and never by their time, so a variable frame rate changes nothing.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -91,7 +92,7 @@ class Video:
 def open_video(path: Path) -> Video:
     """Checks that a video is whole and within the limits, decoding only its first frame."""
     with _opened(path) as (container, stream):
-        if max(stream.width, stream.height) > MAX_SIDE:
+        if max(stream.codec_context.width, stream.codec_context.height) > MAX_SIDE:
             raise RayloomError(f"{path}: has more than {MAX_SIDE} pixels a side; export it at 4K")
         stated = (container.duration or 0) / av.time_base
         if container.format.name == "avi":  # FFmpeg scales its duration to the bytes that are left, but not its ticks
@@ -122,7 +123,7 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         # An open file, because FFmpeg reads a protocol into a name such as "take:1.mp4".
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore") as container,
+            av.open(file, "r", container_options=_ONLY_THIS_FILE) as container,
         ):
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
@@ -148,9 +149,10 @@ def _number(item: av.Packet | av.VideoFrame) -> int:
 
 
 def _decoded(stream: av.VideoStream, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
-    for packet in packets:
-        yield from stream.codec_context.decode(packet)
-    yield from stream.codec_context.decode(None)
+    with suppress(GeneratorExit):  # PyAV prints a traceback if a frame is freed while that is being raised
+        for packet in itertools.chain(packets, [None]):
+            frames = stream.codec_context.decode(packet)
+            yield from frames
 
 
 def _spans(places: Sequence[Place]) -> list[tuple[int, int]]:
