@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md. Every figure comes from the command line, with default settings.
+"""Prints the tables of docs/benchmarks.md.
 
 Usage: python benchmarks/run.py [TABLE ...] [--capture FOLDER]... [--seconds S]... [--device NAME]
 """
@@ -20,6 +20,11 @@ TABLES = {  # each is imported only when it is asked for, since some need the ex
     "faults": "capture_tables:faults",
     "poses": "capture_tables:poses",
     "scale": "capture_tables:scale",
+    "methods": "method_tables:methods",
+    "networks": "method_tables:networks",
+    "ablations": "method_tables:ablations",
+    "foreground": "method_tables:foreground",
+    "motion": "method_tables:motion",
     "baking": "baking_tables:baking",
     "pages": "baking_tables:pages",
     "meshes": "mesh_table:meshes",
@@ -31,10 +36,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Prints Rayloom's benchmark tables.")
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--capture", type=Path, action="append", help="generated scenes by default")
-    parser.add_argument(
-        "--seconds", type=float, action="append", help="budgets for the quality, poses and baking tables"
-    )
-    parser.add_argument("--downscale", type=float, default=1, help="for the faults table")
+    parser.add_argument("--seconds", type=float, action="append", help="budgets, in place of a table's own")
+    parser.add_argument("--downscale", type=float, default=1, help="for the faults table, and those of the methods")
+    parser.add_argument("--method", action="append", help="for the methods table; all by default")
+    parser.add_argument("--plots", type=Path, default=Path("plots"), help="the folder that gets them")
     parser.add_argument("--form", action="append", help="for the baking table; all by default")
     parser.add_argument("--device")
     options = parser.parse_args()

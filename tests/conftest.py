@@ -49,8 +49,19 @@ def landscape(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def juggler(tmp_path_factory):
+    return _generated("juggler", tmp_path_factory, size=64, views=120, test_views=6)
+
+
+@pytest.fixture(scope="session")
 def trained(still_life):
     return rayloom.train(still_life, steps=1000, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def trained_by(still_life):
+    """A function from a method's name to the still life as that learns it."""
+    return functools.cache(lambda method: rayloom.train(still_life, method=method, steps=800, device="cpu"))
 
 
 @pytest.fixture(scope="session")

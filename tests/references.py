@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from rayloom.encodings.hash_grid import PRIMES
+from rayloom.nn import spherical_harmonics
 from rayloom.scene.metrics import over_white, psnr, to_bytes
 
 
@@ -22,6 +23,25 @@ def hash_encode(grid, table, positions):
         levels.append(feature)
         first += entries
     return torch.cat(levels, 1)
+
+
+def sines(values, frequencies):
+    angles = torch.pi * values[:, :, None] * 2.0 ** torch.arange(frequencies, device=values.device)
+    return torch.cat([angles.sin(), angles.cos()], 2).flatten(1)
+
+
+def harmonic_sum(coefficients, directions):
+    """The constant harmonic's coefficients come last."""
+    return (coefficients[:, :27].view(-1, 9, 3) * spherical_harmonics(directions)[:, :9, None].roll(-1, 1)).sum(1)
+
+
+def trilinear(voxels, table, positions):
+    """Within the voxels of the inner box."""
+    side = voxels.side
+    dense = table[voxels.corners.rows[: (side + 1) ** 3].long()].view(1, *[side + 1] * 3, -1).permute(0, 4, 1, 2, 3)
+    return torch.nn.functional.grid_sample(dense, positions.flip(1).view(1, 1, 1, -1, 3), align_corners=True)[
+        0, :, 0, 0
+    ].T
 
 
 def weights(density, step):

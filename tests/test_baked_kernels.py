@@ -197,7 +197,7 @@ def test_the_optimiser_moves_only_marked_rows_and_keeps_them_bytes(device):
     rows, touched = torch.full((128, 8), 250.0, device=device), torch.zeros(128, dtype=torch.uint8, device=device)
     gradient = torch.tensor([1.0, -1.0] * 4, device=device).repeat(128, 1)
     touched[[3, 70]] = 1
-    optimiser = Optimiser([Parameter(rows, gradient, np.full(8, 20.0), touched=touched)])
+    optimiser = Optimiser([Parameter(rows, gradient, np.full(8, 20.0), touched=touched, limits=(0.0, 255.0))])
     optimiser.set_rate(0.5)
     optimiser.step()
     assert (rows != 250).any(1).nonzero().flatten().tolist() == [3, 70] and not touched.any() and not gradient[3].any()

@@ -159,7 +159,7 @@ def test_a_nan_is_noticed_and_the_old_model_kept(still_life, model, tmp_path, mo
 class Descent:
     """A trainer that uses autograd, to show that the loop cannot tell."""
 
-    burst, recordable = 4, False
+    burst, recordable, figures = 4, False, dict[str, float]()
 
     def __init__(self, value, target, plans):
         self.value, self.target, self.plans = value, target, plans

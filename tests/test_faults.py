@@ -220,7 +220,7 @@ def test_a_moving_scene_is_pointed_out(still_life, caplog):
         for index, view in enumerate(still_life.views)
     )
     rayloom.train(dataclasses.replace(still_life, views=views), steps=1)
-    assert "whatever moves will be blurred" in caplog.text
+    assert "blurs what moves" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "floor"), [("fern", 23), ("fox", 26), ("garden", 23)])

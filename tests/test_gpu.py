@@ -19,6 +19,7 @@ from rayloom.compute.mlp.torch_products import TorchProductEvaluator
 from rayloom.geometry.rays import pixels_of
 from rayloom.methods import ngp
 from rayloom.synthetic.scenes import photograph
+from rayloom.volume.voxel_view import VoxelView
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 SMALL = {"batch": 2**14, "log2_entries": 15, "grid": 64}
@@ -54,8 +55,27 @@ def rehearse_baking(scene, outdoors, still_life, folder):
     rayloom.bake(baked, "nerftree", steps=1).render(baked.history.cameras[0])
 
 
+def rehearse_methods(still_life, juggler, folder):
+    """Pruning needs 200 steps."""
+    (folder / "points.xyz").write_text("0 0 0\n0 0 0.2\n")
+    for method, capture, options in (
+        ("nerf", still_life, {}),
+        ("mipnerf", still_life, {}),
+        ("efficientnerf", still_life, {"steps": 50}),
+        ("plenoxels", still_life, {"steps": 250}),
+        ("nsvf", juggler, {"surface": folder / "points.xyz"}),
+    ):
+        options = {"steps": 10, "settings": {"batch": 2**11}, "output": folder / method} | options
+        rayloom.train(capture.downscaled(2), method=method, **options)
+        scene = rayloom.load(folder / method).at(0.5)
+        box = rayloom.Box(scene.space.centre, [scene.space.radius] * 3)
+        rayloom.Edit(scene).copy(box, shift=(0, 0, 1)).scene().save(folder / "edited")
+        for each in (scene, rayloom.load(folder / "edited"), VoxelView(scene)):
+            assert each.render(capture.cameras[0].downscaled(8), normals=True).rgb.device == GPU
+
+
 @pytest.fixture(scope="module")
-def rehearsal(still_life, landscape, tmp_path_factory):
+def rehearsal(still_life, landscape, juggler, tmp_path_factory):
     """Trains, stops, resumes and renders on a pretended GPU."""
     output = tmp_path_factory.mktemp("gpu") / "a.rayloom"
 
@@ -75,6 +95,7 @@ def rehearsal(still_life, landscape, tmp_path_factory):
             options = {"channels": ("rgb", "depth", "normal"), "background": background, "force": True}
             rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
         rehearse_baking(scene, outdoors, still_life, output.parent)
+        rehearse_methods(still_life, juggler, output.parent)
         rayloom.export(scene, output.with_name("a.glb"), resolution=32, texture=True, texture_size=256)
     return output, scores, graphs_in_training
 

@@ -3,48 +3,27 @@
 import pytest
 import references
 import torch
+from plain_fields import CAMERA, Formula, scene_of
 
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rays import camera_rays
 from rayloom.geometry.space import Space
 from rayloom.methods.ngp import HashField, Settings
 from rayloom.nn import OccupancyGrid, composite, march, spherical_harmonics
-from rayloom.scene.scene import History
 from rayloom.volume.compositing import Blend
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.tracer_gradient import SampleGradients, Shaping, backward_through_pieces
-from rayloom.volume.volume_scene import VolumeScene
-
-CAMERA = Camera.looking_at((0.5, -3, 1), (0, 0, 0), width=48, height=40, focal=60)
 
 
-class Ball:
-    """A field in plain PyTorch: a ball of radius 0.5, in thin fog if `fog` is given. Its sky is blue."""
-
-    channels, recordable = 3, False
+class Ball(Formula):
+    """Of radius 0.5, in thin fog if `fog` is given. Its sky is blue."""
 
     def __init__(self, inside, fog=0.0):
-        self.inside, self.fog, self.shaded = inside, fog, 0
+        super().__init__(lambda p: fog + inside * torch.sigmoid(200 * (0.5 - p.norm(dim=1))), self.colour)
 
-    def density(self, positions):
-        return self.fog + self.inside * torch.sigmoid(200 * (0.5 - positions.norm(dim=1)))
-
-    def colour(self, positions):
+    @staticmethod
+    def colour(positions):
         return (0.5 + 0.5 * (3 * positions).sin()).where(positions.norm(dim=1, keepdim=True) < 1e4, torch.eye(3)[2])
-
-    def shader(self, rays, samples, shading):
-        def shade(span):
-            rows = slice(*span.tolist())
-            self.shaded += rows.stop - rows.start
-            shading.density[rows] = self.density(samples.position[rows])
-            shading.colour[rows] = self.colour(samples.position[rows])
-
-        return type("Shader", (), {"shade": staticmethod(shade)})
-
-
-def scene_of(field, space=Space(), step=0.01):  # noqa: B008
-    marcher = Marcher(field, space, torch.device("cpu"), resolution=16, step=step)
-    return VolumeScene(field, marcher, space, History("test", {}, [CAMERA]), torch.device("cpu"))
 
 
 def test_rounds_give_what_one_pass_gives():

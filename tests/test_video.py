@@ -246,7 +246,9 @@ def test_a_name_is_only_a_name(tmp_path, monkeypatch, name):
 
 
 def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
-    path = write(tmp_path / "a.avi", pan(range(7)), codec="mpeg4", prepare=lambda stream: stream.metadata.update(title="cafe"))
+    path = write(
+        tmp_path / "a.avi", pan(range(7)), codec="mpeg4", prepare=lambda stream: stream.metadata.update(title="cafe")
+    )
     path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
     assert b"caf\xe9" in path.read_bytes() and open_video(path).frames == 7
 

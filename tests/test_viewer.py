@@ -191,6 +191,50 @@ def test_depth_and_the_crop_box(viewer, client, trained, stage):
     assert not alike(cropped, picture(trained, stage, first_shot(stage)))
 
 
+def test_voxels_are_drawn_as_cubes_around_the_scene(client, trained, stage):
+    client.set("Show", "Voxels")
+    until_shown(client, cubes := picture(trained, stage, first_shot(stage, channel="voxels")))
+    covered, shown = cubes.min(2) < 250, picture(trained, stage, first_shot(stage)).min(2) < 230
+    assert covered[shown].all() and covered.sum() < 2 * shown.sum() and (cubes[covered, 2] > cubes[covered, 0]).all()
+
+
+def test_a_piece_is_copied_with_the_handle_saved_and_undone(viewer, client, trained, stage, tmp_path):
+    client.set("Copy the box")
+    client.wait_for(lambda: "Switch on the crop box" in client.control("State")["value"])
+    client.set("Length %", 40)
+    client.set("Crop")
+    client.wait_for(lambda: viewer.crop)
+    box = viewer.crop
+    client.set("Copy the box")
+    client.wait_for(lambda: client.control("State")["value"] == "Drag the handle")
+    client.set("Scale %", 50)
+    client.send("TransformControlsUpdateMessage", name="/carried", wxyz=[0.0, 0.0, 0.0, 1.0], position=[0.0, 0.0, 0.7])
+    shift = stage.to_capture((0, 0, 0.7)) - box.centre
+    turn = stage.axes.T @ np.diag([-1.0, -1, 1]) @ stage.axes
+    expected = picture(
+        rayloom.Edit(trained).copy(box, shift=shift, turn=turn, scale=0.5).scene(), stage, first_shot(stage)
+    )
+    original = picture(trained, stage, first_shot(stage))
+    until_shown(client, expected)
+    client.set("Save the scene")
+    client.wait_for(lambda: client.control("State")["value"].startswith("Wrote"))
+    saved = rayloom.load(tmp_path / "videos" / "b-still-b-edited-1.rayloom", device="cpu")
+    assert np.abs(picture(saved, stage, first_shot(stage)) - expected.astype(int)).mean() < 0.1
+    assert np.abs(original - expected.astype(int)).mean() > 2
+    client.set("Undo")
+    until_shown(client, original)
+
+
+def test_the_time_slider_moves_a_scene_that_moves(juggler):
+    scene = rayloom.train(juggler, method="nsvf", steps=500, device="cpu")
+    stage = Stage(scene.space, scene.history.cameras)
+    first, last = (picture(scene.at(time), stage, first_shot(stage)) for time in (0, 0.7))
+    with rayloom.view(scene, port=0, block=False) as viewer, Client(viewer.url, SIZE) as client:
+        assert alike(client.sharp_frame(), first) and not alike(first, last)
+        client.set("Time", 0.7)
+        until_shown(client, last)
+
+
 def test_clicking_a_camera_goes_there(client, stage):
     client.set("Cameras")
     client.wait_for(lambda: any(message["type"] == "ScenePointerEnableMessage" for message in client.messages))

@@ -1,6 +1,7 @@
 """Editing by a recipe: a TOML file that names a scene and lists steps."""
 
 import functools
+import os
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -90,8 +91,7 @@ def edit(recipe: FilePath, *, device: Device = None, output: FilePath | None = N
         check_free(Path(output), force=force)
 
     @functools.cache
-    def opened(name: str, time: float | None) -> Edit:
-        model = path.parent / Path(name.replace("\\", "/")).expanduser()
+    def opened(model: Path, time: float | None) -> Edit:
         if output is not None and Path(output).exists() and model.exists() and model.samefile(output):
             raise RayloomError(
                 f"{output} is one of its own scenes, and the edit cannot replace it; choose another name"
@@ -102,7 +102,7 @@ def edit(recipe: FilePath, *, device: Device = None, output: FilePath | None = N
         name, time = table["scene"], table.get("time")
         if not isinstance(name, str) or "\0" in name or not isinstance(time, int | float | None):
             raise RayloomError('a scene is a path in quotes, and its time a number; write scene = "name.rayloom"')
-        return opened(name, time)
+        return opened(Path(os.path.normpath(path.parent / Path(name.replace("\\", "/")).expanduser())), time)
 
     where = ""
     with threads.exclusive():

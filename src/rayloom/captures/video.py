@@ -100,7 +100,7 @@ def open_video(path: Path) -> Video:
         frames, key_frames, end, cut_short = 0, 0, 0.0, False
         for packet in container.demux():  # of every stream, since the sound may outlast the pictures
             end = max(end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
-            if packet.size and packet.stream.index == stream.index:
+            if packet.size and packet.stream_index == stream.index:
                 frames, key_frames, cut_short = frames + 1, key_frames + packet.is_keyframe, packet.is_corrupt
         if cut_short or end < 0.95 * stated - 0.1:
             raise RayloomError(f"{path}: is truncated; copy it again")

@@ -19,7 +19,7 @@ from rayloom.scene.protocols import Samples, Shading
 from rayloom.training.optimiser import Parameter
 from rayloom.volume.tracer_gradient import SampleGradients
 
-_EMBEDDING_RATE = 5.0  # beside the network's
+_EMBEDDING_RATE = 64.0  # beside the network's; halved for each frequency, since those magnify a step
 
 
 @kernel
@@ -64,7 +64,7 @@ class EmbeddingField(NetworkField):
 
     @property
     def parameters(self) -> list[Parameter]:
-        return [*super().parameters, self.table.parameter(_EMBEDDING_RATE)]
+        return [*super().parameters, self.table.parameter(_EMBEDDING_RATE / 2**self.design.settings.frequencies)]
 
     def collect(self, parts: Sequence[tuple[Any, SampleGradients]]) -> None:
         super().collect(parts)

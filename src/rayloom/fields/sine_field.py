@@ -34,9 +34,9 @@ def stored_weights(tensors: Mapping[str, Tensor], design: Design, name: str = "w
 def network_for(job: Job) -> dict[str, Any]:
     """Settings for a network that the budget can train, with frequencies up to what the photographs resolve."""
     effort, gpu = job.effort, devices.is_gpu(job.photos.device)
-    width = min(max(64 * effort**0.25, 32), 256)
+    width = min(max(112 * effort**0.2, 32), 256)
     width = 2 ** round(math.log2(width)) if gpu else 16 * round(width / 16)
-    layers = min(max(round(4 + math.log(effort, 4)), 3), 8)
+    layers = min(max(round(4.4 + math.log(effort, 4)), 3), 8)
     detail = pixels_across(job.space, job.photos.cameras) * (1 if job.space.bounded else 2)
     return {
         "width": width,

@@ -90,6 +90,9 @@ class EfficientTrainer(RayTrainer):
 def _defaults(job: Job) -> Settings:
     network, bounded, gpu = network_for(job), job.space.boxes == 1, devices.is_gpu(job.photos.device)
     detail = min(pixels_across(job.space, job.photos.cameras), 128 * job.effort**0.2)
+    remedies = cautious_remedies(job)
+    if not bounded:  # a far surface that the loss thins out gets no fine samples, and never returns
+        remedies["distortion"] = 0.005
     return Settings(
         batch=3 * batch_for(job) // 2,
         coarse_layers=min(network["layers"] - 1, 4),
@@ -97,10 +100,11 @@ def _defaults(job: Job) -> Settings:
         colour_layers=0 if network["layers"] < 6 else 1,
         coarse_samples=16 * min(max(round(detail / 16), 4), 12),
         fine_samples=2 if job.effort < 4 else 3 if job.effort < 40 else 5,
-        pivotal_threshold=0.01 if job.effort < 40 else 1e-3,
+        pivotal_threshold=1e-3 if job.effort > 40 else 0.01 if bounded else 3e-3,
+        initial_density=1.0 if bounded else 0.1,  # what lies behind their first fog gets no fine samples
         voxels=16 * min(max(round(detail / 16 / (1 if bounded else 2)), 4), 24),
         **network,
-        **cautious_remedies(job),
+        **remedies,
     )
 
 
@@ -135,7 +139,7 @@ def _stages(scene: EfficientScene, job: Job) -> list[Stage]:
 
 _PAPER = {"layers": 8, "width": 256, "skip": 4, "frequencies": 10, "coarse_layers": 4, "coarse_width": 128}
 _PAPER |= {"density_width": 256, "colour_layers": 1, "colour_width": 256}
-_PAPER |= {"coarse_samples": 128, "fine_samples": 5, "voxels": 384, "batch": 2**18}
+_PAPER |= {"coarse_samples": 128, "fine_samples": 5, "voxels": 384, "batch": 2**20, "most_rays": 4096}
 
 METHOD = Method(
     "EfficientNeRF: valid and pivotal sampling, from momentum density voxels",

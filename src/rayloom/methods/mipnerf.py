@@ -41,7 +41,7 @@ def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], devi
     return _scene(history, space, stored_weights(tensors, sine_design(Settings(**history.settings))), device)
 
 
-_PAPER = {**PAPER_NETWORK, "frequencies": 16, "coarse_samples": 128, "fine_samples": 128, "batch": 4096 * 256}
+_PAPER = {**PAPER_NETWORK, "frequencies": 16, "coarse_samples": 128, "fine_samples": 128, "batch": 2**21}
 
 METHOD = Method(
     "mip-NeRF: cones in place of rays, which do not alias",
@@ -50,5 +50,5 @@ METHOD = Method(
     _create,
     _restore,
     stages,
-    paper={**_PAPER, "rate": 5e-4},
+    paper={**_PAPER, "most_rays": 4096, "rate": 5e-4},
 )

@@ -78,5 +78,5 @@ METHOD = Method(
     _create,
     _restore,
     stages,
-    paper={**PAPER_NETWORK, "coarse_samples": 64, "fine_samples": 128, "batch": 1024 * 256, "rate": 5e-4},
+    paper={**PAPER_NETWORK, "coarse_samples": 64, "fine_samples": 128, "batch": 2**20, "most_rays": 1024, "rate": 5e-4},
 )

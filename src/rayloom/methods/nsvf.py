@@ -52,7 +52,7 @@ _VIEWS_PER_MOMENT = 4
 @dataclass(frozen=True)
 class Settings(NetworkSettings, VoxelSettings):
     features: int = setting(16, 8, 32, "in each corner's embedding", multiple=8)
-    transparency: float = setting(1e-3, 0, 1, "the weight of the loss that makes rays either clear or opaque")
+    transparency: float = setting(3e-3, 0, 1, "the weight of the loss that makes rays either clear or opaque")
     moments: int = setting(0, 0, 1024, "learned codes, at even times; with fewer than 2 the scene is still")
     code_features: int = setting(32, 1, 128, "in each code")
     hyper_width: int = setting(16, 1, 256, "of the hypernetwork's hidden layer")
@@ -151,16 +151,17 @@ class MovingTrainer(NsvfTrainer):
 
 def _defaults(job: Job) -> Settings:
     bounded, gpu, photos = job.space.boxes == 1, devices.is_gpu(job.photos.device), job.photos
-    side = min(0.6 * pixels_across(job.space, photos.cameras), 128 * job.effort**0.15 * (1 if bounded else 0.75))
-    side, large = min(max(side, 32), 256), gpu or job.effort > 4
+    share = (1 if bounded else 0.5) * (0.42 if photos.moving else 1)  # what moves fills many more voxels
+    side = min(0.8 * pixels_across(job.space, photos.cameras), 192 * job.effort**0.15 * share)
+    side, large = min(max(side, 32), 384 if bounded else 192), gpu or job.effort > 4
     subdivisions = 1 if has_surfaces(job) else 2 if side < 80 else 3
     times = len({camera.time for camera in photos.cameras})
     moments = max(min(times, len(photos.cameras) // _VIEWS_PER_MOMENT, 32), 2) if photos.moving else 0
     return Settings(
-        batch=2 * batch_for(job),
+        batch=(2 if gpu else 3) * batch_for(job),
         voxels=4 * round(side / (4 << subdivisions)),
         subdivisions=subdivisions,
-        steps_per_voxel=3.0,
+        steps_per_voxel=3.0 if large else 2.0,
         layers=2 if large or photos.moving else 1,
         width=64,
         frequencies=1,
@@ -205,7 +206,7 @@ def _stages(scene: Any, job: Job) -> list[Stage]:
 
 _PAPER = {"features": 32, "frequencies": 6, "layers": 3, "width": 256, "density_width": 128, "colour_layers": 4}
 _PAPER |= {"colour_width": 256, "direction_frequencies": 4, "code_features": 96, "hyper_width": 256}
-_PAPER |= {"voxels": 12, "subdivisions": 3, "steps_per_voxel": 8, "probes": 16, "batch": 2**18}
+_PAPER |= {"voxels": 12, "subdivisions": 3, "steps_per_voxel": 8, "probes": 16, "batch": 2**18, "most_rays": 8192}
 
 METHOD = Method(
     "NSVF: embeddings in sparse voxels that prune and split themselves; it learns motion too",
@@ -214,6 +215,6 @@ METHOD = Method(
     _create,
     _restore,
     _stages,
-    paper={**_PAPER, "rate": 1e-3, "threshold": 4.85, "transparency": 3e-3},
+    paper={**_PAPER, "rate": 1e-3, "threshold": 4.85},
     takes_surface=True,
 )

@@ -46,12 +46,14 @@ WIDTH, DENSITY = 32, 28
 DENSITY_UNIT = 64.0  # so that the gradients of all columns are of one size
 
 _FIRST_DENSITY, _LEAST_SLOPE = 0.1, 8.0
+_AMPLE_VIEWS = 60
 _VARIED_SHARE = 0.01  # of the corners, in each step
-_RATES = np.array([0.25] * 24 + [1.0] * 4 + [2.0] * 4)
+_HARMONIC_RATE = 0.15  # beside the constant one's
 
 
 @dataclass(frozen=True)
 class Settings(VoxelSettings):
+    density_rate: float = setting(2.0, 1e-3, 1e3, "the density's learning rate, beside the colour's")
     density_variation: float = setting(1e-5, 0, 1, "the weight of the density's total variation")
     colour_variation: float = setting(1e-3, 0, 1, "the weight of the colour's")
     late_variation: float = setting(1.0, 0, 1, "the share of both that is kept after the last subdivision")
@@ -118,7 +120,7 @@ class PlenoxelField:
 
     @property
     def parameters(self) -> list[Parameter]:
-        return [self.table.parameter(_RATES)]
+        return [self.table.parameter(1.0)]
 
     def collect(self, parts: Sequence[tuple["PlenoxelShader", SampleGradients]]) -> None:
         self.table.collect([Gradients(*found[:2], shader.spots, shader.d_values) for shader, found in parts])
@@ -152,6 +154,8 @@ class PlenoxelTrainer(VoxelTrainer):
         super().__init__(scene, settings := Settings(**scene.history.settings), job, span)
         self.shaping = self.shaping._replace(faint=0.0, least_slope=_LEAST_SLOPE)
         self.table: VoxelTable = scene.field.table
+        rates = np.array([_HARMONIC_RATE] * 24 + [1.0] * 4 + [settings.density_rate] * 4)
+        self.parameters = [self.parameters[0]._replace(rate=rates)]
         weights = torch.zeros(1, WIDTH)
         weights[0, :COLOUR_COEFFICIENTS] = settings.colour_variation
         weights[0, DENSITY] = settings.density_variation * DENSITY_UNIT
@@ -180,10 +184,11 @@ class PlenoxelTrainer(VoxelTrainer):
 
 
 def _defaults(job: Job) -> Settings:
+    """Harmonics can explain a few views on any shell, so with few the density rises slowly and is smoothed more."""
     bounded, gpu = job.space.boxes == 1, devices.is_gpu(job.photos.device)
     side = min(1.2 * pixels_across(job.space, job.photos.cameras), 256 * job.effort**0.2 * (1 if bounded else 0.5))
     side = min(max(side, 32), 512 if bounded else 256)
-    subdivisions = 2 if side < 160 else 3
+    subdivisions, views = 2 if side < 160 else 3, min(max(len(job.photos.cameras) / _AMPLE_VIEWS, 0.1), 1)
     return Settings(
         rate=0.3,
         batch=(4 if gpu else 8) * batch_for(job),
@@ -192,6 +197,9 @@ def _defaults(job: Job) -> Settings:
         steps_per_voxel=2.0,
         threshold=0.5,
         probes=2,
+        density_rate=2 * views,
+        density_variation=1e-5 / views,
+        late_variation=1.0 if views < 1 else 0.1,
         **remedies(job),
     )
 
@@ -215,7 +223,7 @@ def _stages(scene: VoxelScene, job: Job) -> list[Stage]:
     return voxel_stages(scene, Settings(**scene.history.settings), lambda span: PlenoxelTrainer(scene, job, span))
 
 
-_PAPER = {"voxels": 256, "subdivisions": 1, "steps_per_voxel": 2, "batch": 2**19, "late_variation": 0}
+_PAPER = {"voxels": 256, "subdivisions": 1, "steps_per_voxel": 2, "batch": 2**20, "most_rays": 5000}
 
 METHOD = Method(
     "Plenoxels: spherical harmonics in sparse voxels, with no network",
@@ -224,5 +232,5 @@ METHOD = Method(
     _create,
     _restore,
     _stages,
-    paper={**_PAPER, "density_variation": 1e-5, "colour_variation": 1e-3},
+    paper={**_PAPER, "late_variation": 0, "density_variation": 1e-5, "colour_variation": 1e-3},
 )

@@ -77,9 +77,9 @@ def _is_beside_lens(cameras: CameraTable, view: int, offset: Vector, reach: floa
 
 @kernel
 def count_views(
-    cell: int, cameras: CameraTable, silhouettes: Silhouettes, side: int, box: float, counts: Buffer
+    cell: int, cameras: CameraTable, silhouettes: Silhouettes, side: int, box: float, enough: int, counts: Buffer
 ) -> None:
-    """How many cameras see something where the cell is; none, if too many see nothing there."""
+    """How many cameras see something where the cell is, up to `enough`; none, if too many see nothing there."""
     centre = (vector(cell // (side * side), cell // side % side, cell % side) + 0.5) * (
         2.0 * box / to_float(side)
     ) - box
@@ -101,6 +101,8 @@ def count_views(
             continue
         if silhouettes.mistakes >= silhouettes.views or is_covered(silhouettes, view, pixel - radius, pixel + radius):
             seen += 1
+            if seen == enough:
+                break
         elif total((pixel >= radius) & (pixel + radius < size)) == 2:
             empty += 1
             if empty > silhouettes.mistakes:
@@ -166,12 +168,13 @@ class Bounds:
         """(boxes, side, side, side), true where something may be."""
         cameras = CameraTable.of(self.photos.cameras, space, self.photos.device)
         counts = torch.empty(space.boxes, side, side, side, dtype=torch.int32, device=self.photos.device)
+        views = self._silhouettes.views
+        fewest = 2 if views > _FEW_VIEWS else 1  # one camera alone would hang what it sees in front of its lens
+        enough = fewest if space.boxes > 1 and self._silhouettes.mistakes >= views else views
         for box in range(space.boxes):
-            count_views(side**3, cameras, self._silhouettes, side, 2.0**box, counts[box].view(-1))
+            count_views(side**3, cameras, self._silhouettes, side, 2.0**box, enough, counts[box].view(-1))
         if space.boxes == 1:
             fewest = self._fewest_views(cameras, counts[0])
-        else:  # one camera alone cannot place what it sees, and would hang it in front of its lens
-            fewest = 2 if len(self.photos.cameras) > _FEW_VIEWS else 1
         return outside_smaller_boxes(counts >= fewest)
 
     def _shrink(self, space: Space) -> Space | None:

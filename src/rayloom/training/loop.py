@@ -22,7 +22,7 @@ from rayloom.training.stages import Budget, Stage, Trainer
 
 _CHECKPOINT_SECONDS = 5.0
 _CHECKPOINT_SHARE = 0.02  # of the time, at most, on a slow disk
-_SETTLING_STEPS = 256
+_SETTLING_STEPS, _SETTLING_SHARE = 256, 0.1
 _RELAPSE, _NO_GAIN, _SMALL_ERROR, _LARGE_ERROR = 10.0, 0.8, 1e-3, 0.05
 
 Watch = Callable[[Scene], None]
@@ -38,7 +38,7 @@ class Health:
     steps: int = 0
     must_gain: bool = True
 
-    def note(self, error: float, steps: int) -> None:
+    def note(self, error: float, steps: int, progress: float) -> None:
         if not math.isfinite(error):
             raise _diverged("its error is not finite")
         if self.steps == 0:
@@ -47,7 +47,7 @@ class Health:
         self.recent += (error - self.recent) * min(1.0, max(steps / 64, 4 * steps / self.steps))
         self.best = min(self.best, self.recent)
         if self.steps > _SETTLING_STEPS and self.recent > _SMALL_ERROR:
-            if self.must_gain and self.recent > _NO_GAIN * self.untrained:
+            if self.must_gain and progress > _SETTLING_SHARE and self.recent > _NO_GAIN * self.untrained:
                 raise _diverged("it fits the photographs no better than at the start")
             if self.recent > max(_RELAPSE * self.best, self.untrained / 4):
                 raise _diverged(f"its error rose from {self.best:.2g} to {self.recent:.2g}")
@@ -144,9 +144,10 @@ class Loop:
             steps_left = (end - spent) * (self.budget.seconds or 0) / max(self._step_seconds or 0, 1e-9)
         # A stage's first step runs alone, to measure the error that training must beat.
         steps = max(1, min(self.trainer.burst, math.ceil(steps_left))) if self.health.steps else 1
-        self.optimiser.set_rate(self.trainer.plan((spent - first) / (end - first), history.steps))
+        progress = (spent - first) / (end - first)
+        self.optimiser.set_rate(self.trainer.plan(progress, history.steps))
         self._repeat(steps)
-        self.health.note(self.trainer.review(), steps)
+        self.health.note(self.trainer.review(), steps, progress)
         devices.wait(self.scene.device)
         # The first burst pays for whatever compiles or loads on first use.
         seconds = 0.0 if self._step_seconds is None else time.perf_counter() - began

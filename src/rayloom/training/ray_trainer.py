@@ -31,7 +31,7 @@ _USUAL_ERRORS = 2.5
 _FARTHEST_SUBJECT, _FARTHEST_SUBJECT_AHEAD = 1.7, 4.0
 _SURVEYED_RAYS, _NEAR_UPDATE = 1024, 0.1
 _SCOUT_ERROR = 3  # times the root mean square
-_FIRST_BATCH_SHARE = 0.25
+_FIRST_BATCH_SHARE, _MEASURING_RAYS = 0.25, 256
 _WARM_UP_STEPS, _DECAY_SHARE, _LAST_RATE_SHARE = 64, 0.5, 0.01
 _DISTORTION_WARM_UP_STEPS, _DISTORTION_WARM_UP_SHARE = 256, 0.15  # sooner, it could close the fog into a wall
 
@@ -100,7 +100,10 @@ class RayTrainer:
         settings, shards = self._settings, len(self.shards)
         self._pace, self._steps = min(1, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE), steps
         samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / shards
-        self.rays = min(math.ceil(samples / max(self.samples_per_ray, 2)), len(self.shards[0].targets.tile))
+        if steps == 0:  # its error is what training must beat, which a few rays would measure badly
+            samples = max(samples, min(_MEASURING_RAYS / shards * self.samples_per_ray, _SMALLEST_ROOM / 2))
+        most = min(-(-settings.most_rays // shards), len(self.shards[0].targets.tile))
+        self.rays = min(math.ceil(samples / max(self.samples_per_ray, 2)), most)
         self.corrections.watch(self.rays, self.burst, self._pixels_across * self.sampler.spacing / 2, progress)
         for index, shard in enumerate(self.shards):
             shard.tracer.ray_span[1:].fill_(self.rays)
@@ -108,7 +111,7 @@ class RayTrainer:
         warmth = min(1, steps / _DISTORTION_WARM_UP_STEPS, progress / _DISTORTION_WARM_UP_SHARE)
         self.source.regularisers[0, 0].fill_(settings.distortion * warmth * (1 - progress / 2))
         self.source.regularisers[0, 1].fill_(settings.depth)
-        return settings.rate * min((steps + self.burst) / _WARM_UP_STEPS, self._pace)
+        return settings.rate * min((steps + (self.burst if steps else 1)) / _WARM_UP_STEPS, self._pace)
 
     def after_drawing(self, shard: Shard) -> None:
         """Within a step, before a shard's rays are traced. It may only launch kernels."""

@@ -16,6 +16,7 @@ class RaySettings:
 
     rate: float = setting(0.01, 1e-6, 1e3, "the highest learning rate")
     batch: int = setting(2**14, 2**8, 2**21, "samples in each of the last steps; the first have a quarter")
+    most_rays: int = setting(2**21, 2**4, 2**21, "in a step, even if their samples do not fill the batch")
     distortion: float = setting(0.0, 0, 10, "the weight of the distortion loss")
     depth: float = setting(0.01, 0, 10, "the weight of the depth loss, where the capture has depth")
     damping: float = setting(0.0, 0, 10, "gradients fade within this share of the typical distance from a camera")

@@ -75,6 +75,7 @@ class VoxelTrainer(RayTrainer):
         unpruned.assign(self.cells)
         super().__init__(scene, settings, job, unpruned, torch.zeros_like(self.cells, dtype=torch.uint8).view(-1))
         self._prunings, self.progress = 0, span[0]
+        self.samples_per_ray = (1 + job.space.boxes / 2) * 2 / scene.sampler.spacing  # while none of them ends early
         rehearsal = self.cells.new_ones(1, 4, 4, 4)  # compiles pruning's kernels before the clock starts
         dense_cells(self.density, rehearsal, 2, settings.threshold)
 

@@ -30,7 +30,7 @@ class Marcher(TracingSampler):
         self, field: Field, space: Space, device: torch.device, *, resolution: int, step: float, cutoff: float = CUTOFF
     ) -> None:
         super().__init__(field, space, device, step)
-        self.occupancy, self.cutoff = Occupancy(resolution, space.boxes, device), cutoff
+        self.occupancy, self.cutoff = Occupancy(resolution, space.boxes, device), float(cutoff)
 
     def tracer(self, *, rays: int, samples: int, unpruned: Occupancy | None = None) -> Tracer:
         quotas = _GPU_QUOTAS if devices.is_gpu(self.device) else _CPU_QUOTAS

@@ -1,0 +1,146 @@
+"""The methods beside each other, and the claims of EfficientNeRF's and NSVF's papers."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench import Bench, Row
+
+import rayloom
+from rayloom.api.models import METHODS
+from rayloom.compute import devices
+from rayloom.fields.networks import NetworkSettings
+from rayloom.synthetic.scenes import write_capture
+
+_TIMED_VIEWS = 5
+_PUBLISHED = {  # in EfficientNeRF's supplement: for each value, the milliseconds of a step and the PSNR
+    "initial_density": {0.1: (18, 31.54), 1.0: (21, 31.68), 10.0: (57, 31.75)},
+    "pivotal_threshold": {1e-2: (18, 31.27), 1e-4: (21, 31.68), 1e-6: (29, 31.71)},
+}
+_ABLATION_COLUMNS = ("Setting", "A step", "PSNR", "A step, published", "PSNR, published")
+_ZOOMS = (0.25, 0.35, 0.5, 0.7, 1, 1.4, 2, 3)
+
+
+def _capture(bench: Bench, path: Path) -> rayloom.Capture:
+    return rayloom.load_capture(path).downscaled(bench.options.downscale).holding_out(8)
+
+
+def _seconds(bench: Bench, on_cpu: float, on_gpu: float) -> float:
+    return bench.options.seconds[0] if bench.options.seconds else on_gpu if bench.gpu else on_cpu
+
+
+def _some_cameras(capture: rayloom.Capture) -> list[rayloom.Camera]:
+    return [view.camera for view in capture.held_out[:: -(-len(capture.held_out) // _TIMED_VIEWS)]]
+
+
+def _milliseconds(scene: rayloom.Scene, cameras: Sequence[rayloom.Camera]) -> float:
+    scene.render(cameras[0].downscaled(2))
+    began = time.perf_counter()
+    for camera in cameras:
+        scene.render(camera)
+    devices.wait(scene.device)
+    return 1000 * (time.perf_counter() - began) / len(cameras)
+
+
+def _never_ending_early(bench: Bench, scene: rayloom.Scene) -> rayloom.Scene:
+    scene.save(bench.model)
+    copy: Any = rayloom.load(bench.model, device=bench.device)
+    copy.sampler.cutoff = 0.0
+    return copy
+
+
+def methods(bench: Bench) -> Iterator[Row]:
+    """The methods at equal time"""
+    for path, method in itertools.product(bench.captures, bench.options.method or METHODS):
+        seconds, size = _seconds(bench, 120, 180), ("--downscale", bench.options.downscale)
+        bench.train(path, "--method", method, "--seconds", seconds, *size)
+        scores, scene = bench.command("eval", bench.model, path, *size), rayloom.load(bench.model, device=bench.device)
+        yield {
+            "Capture": path.name,
+            "Method": f"`{method}`",
+            "Budget": f"{seconds:g} s",
+            "PSNR": f"{scores['psnr']:.2f}",
+            "SSIM": f"{scores['ssim']:.3f}",
+            "Frame": f"{_milliseconds(scene, _some_cameras(_capture(bench, path))):,.0f} ms",
+            "File": f"{bench.model.stat().st_size / 1e6:.1f} MB",
+        }
+
+
+def networks(bench: Bench) -> Iterator[Row]:
+    """At equal network sizes"""
+    capture, seconds = _capture(bench, bench.captures[0]), _seconds(bench, 120, 180)
+
+    def row(name: str, scene: rayloom.Scene, spent: float | None = None) -> Row:
+        return {
+            "Scene": name,
+            "Training": f"{spent or scene.history.seconds:.0f} s",
+            "PSNR": f"{rayloom.evaluate(scene, capture).psnr:.2f}",
+            "Frame": f"{_milliseconds(scene, _some_cameras(capture)):,.0f} ms",
+        }
+
+    def train(method: str, share: float, **settings: float) -> rayloom.Scene:
+        return rayloom.train(capture, method=method, seconds=share * seconds, settings=settings, device=bench.device)
+
+    nerf = train("nerf", 1, coarse_samples=64, fine_samples=128)
+    sizes = {field.name: nerf.history.settings[field.name] for field in dataclasses.fields(NetworkSettings)}
+    yield row("`nerf`, {layers}×{width}".format(**sizes), nerf)
+    for share in (1 / 16, 1 / 8):
+        yield row("`efficientnerf`", efficient := train("efficientnerf", share, **sizes))
+    baked = rayloom.bake(efficient, "nerftree")
+    yield row("Its NerfTree, with no capture", baked, efficient.history.seconds)
+    del sizes["frequencies"]  # those of an embedding are no measure of detail
+    yield row("`nsvf`", nsvf := train("nsvf", 1 / 4, **sizes))
+    yield row("The same, never ending a ray early", _never_ending_early(bench, nsvf))
+
+
+def ablations(bench: Bench) -> Iterator[Row]:
+    """EfficientNeRF's ablations"""
+    capture, rays = _capture(bench, bench.captures[0]), 4096 if bench.gpu else 256
+    # As in the paper, every run has the same steps of the same rays, so that more samples take more time.
+    shared = {"most_rays": rays, "batch": 512 * rays, "fine_samples": 5, "most_fine_samples": 640}
+    for name, published in _PUBLISHED.items():
+        results = []
+        for value, (step, psnr) in published.items():
+            settings = shared | {"initial_density": 1, "pivotal_threshold": 1e-4, name: value}
+            scene = rayloom.train(capture, method="efficientnerf", steps=3000, settings=settings, device=bench.device)
+            results.append((1000 * scene.history.seconds / scene.history.steps, rayloom.evaluate(scene, capture).psnr))
+            cells = f"`{name}={value:g}`", f"{results[-1][0]:.2f} ms", f"{results[-1][1]:.2f}", f"{step} ms", f"{psnr}"
+            yield dict(zip(_ABLATION_COLUMNS, cells, strict=True))
+        slower, better = ("holds" if sorted(each) == list(each) else "fails" for each in zip(*results, strict=True))
+        yield dict(zip(_ABLATION_COLUMNS, ("The trend", slower, better, "rises", "rises"), strict=True))
+
+
+def foreground(bench: Bench) -> Iterator[Row]:
+    """NSVF's frame against the share of foreground"""
+    from matplotlib.figure import Figure
+
+    capture = _capture(bench, bench.captures[0])
+    scene = rayloom.train(capture, method="nsvf", seconds=_seconds(bench, 30, 15), device=bench.device)
+    scenes, points = {"Early termination": scene, "None": _never_ending_early(bench, scene)}, []
+    for zoom in _ZOOMS:
+        cameras = [dataclasses.replace(each, fx=zoom * each.fx, fy=zoom * each.fy) for each in _some_cameras(capture)]
+        share = statistics.fmean(float((scene.render(camera).opacity > 0.5).float().mean()) for camera in cameras)
+        times = {name: _milliseconds(each, cameras) for name, each in scenes.items()}
+        points.append((100 * share, *times.values()))
+        yield {"Zoom": f"{zoom:g}", "Foreground": f"{share:.0%}"} | {name: f"{ms:.1f} ms" for name, ms in times.items()}
+    figure, (shares, early, whole) = Figure(figsize=(6, 3.2), layout="constrained"), zip(*points, strict=True)
+    axes = figure.subplots()
+    axes.plot(shares, whole, "o-", label="Without early termination")
+    axes.plot(shares, early, "o-", label="With it")
+    axes.set(xlabel="Foreground (% of the pixels)", ylabel="A frame (ms)", xlim=(0, 100), ylim=(0, None))
+    axes.legend()
+    bench.options.plots.mkdir(parents=True, exist_ok=True)
+    figure.savefig(bench.options.plots / "foreground.png", dpi=100)
+
+
+def motion(bench: Bench) -> Iterator[Row]:
+    """A generated scene that moves"""
+    capture = write_capture("juggler", bench.scratch / "juggler", size=200, views=200, test_views=20).source
+    for name, options in (("`nsvf`", ("--method", "nsvf")), ("`ngp`, which ignores time", ())):
+        trained = bench.train(capture, "--seconds", _seconds(bench, 60, 15), *options)
+        scores = bench.command("eval", bench.model, capture)
+        yield {"Method": name, "Budget": f"{trained['seconds']:.0f} s", "PSNR": f"{scores['psnr']:.2f}"}
