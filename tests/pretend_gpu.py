@@ -19,6 +19,7 @@ from rayloom.compute.mlp import choice, tensor_cores, vector_units
 from rayloom.volume import sampling
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+_FACTS = {"device", "_parse_to", "data_ptr", "dim", "ndim", "dtype", "shape", "is_contiguous", "__len__", "numel"}
 _MAY_MIX = {"__set__", "copy_", "to", "_has_compatible_shallow_copy_type"}
 
 
@@ -32,12 +33,13 @@ def _is_device(value):
 
 class _Marks(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, leaves = function.__name__, tree_leaves((args, kwargs or {}))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        if name == "__get__" and function.__self__.__name__ == "device":
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if name == "device" and function.__name__ == "__get__":
             return GPU if _on_gpu(args[0]) else CPU
-        if name in ("device", "_parse_to"):
+        if name in _FACTS:
             return function(*args, **kwargs or {})
+        leaves = tree_leaves((args, kwargs or {}))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         gpu = any(map(_on_gpu, tensors))
         if gpu and name in ("numpy", "__array__"):
             raise TypeError("a GPU's tensor has no NumPy form")

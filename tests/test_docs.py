@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rayloom
-from rayloom.methods.ngp import Settings
+from rayloom.api.models import METHODS, find_method
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,6 +37,9 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_setting_is_documented():
-    text = (ROOT / "docs" / "training.md").read_text()
-    assert [field.name for field in dataclasses.fields(Settings) if f"`{field.name}`" not in text] == []
+@pytest.mark.parametrize("method", METHODS)
+def test_every_setting_is_documented(method):
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "methods.md"))
+    assert [
+        each.name for each in dataclasses.fields(find_method(method).settings) if f"`{each.name}`" not in text
+    ] == []

@@ -101,6 +101,10 @@ def test_an_object_is_placed_upright_in_surroundings_that_keep_their_look(traine
     assert placed.space.sky and np.allclose(placed.parts[1].motion.turn[2], (0, 0, 1), atol=0.05)
     with pytest.raises(rayloom.RayloomError, match="only an object can be placed"):
         Edit(trained).place(outdoors, at=at, size=1)
+    with pytest.raises(rayloom.RayloomError, match="beyond the scene"):
+        Edit(outdoors).place(trained, at=1000 * at, size=1).scene()
+    with pytest.raises(rayloom.RayloomError, match="is no scene"):
+        Edit(outdoors).add("a.rayloom")
 
 
 RECIPE = """\
@@ -152,6 +156,7 @@ def test_a_recipe_gives_a_scene_like_any_other(recipe, trained, still_life, came
         ("[1.5, 3, 3]", "[30, 30, 30]", "nothing would be left"),
         ("[1.5, 3, 3]", "[1.5, 0, 3]", "three positive sizes"),
         ("[0.6, 0, 0.2]", "[0.6, nan, 0]", "step 2: shift cannot be"),
+        ("[0.6, 0, 0.2]", "[1e40, 0, 0]", "step 2: shift cannot be"),
         ("[0.6, 0, 0.2]", "'left'", "give three numbers"),
         ("0.5\n", "-1\n", "give a positive number"),
         ('"models/still', '"gone/still', "gone"),

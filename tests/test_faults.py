@@ -1,6 +1,7 @@
 """Captures with the faults of real ones. Each remedy is shown beside the same run without it."""
 
 import dataclasses
+import functools
 import signal
 
 import numpy as np
@@ -36,15 +37,27 @@ def trainers(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def clean(landscape):
-    return score(landscape)
+def faultless(request):
+    """A function from a capture's fixture to its scene and its score."""
+
+    @functools.cache
+    def train(fixture):
+        scene = rayloom.train(capture := request.getfixturevalue(fixture), steps=STEPS, device="cpu")
+        return scene, references.held_out_psnr(scene, capture)
+
+    return train
+
+
+@pytest.fixture
+def clean(faultless):
+    return faultless("landscape")[1]
 
 
 @pytest.mark.parametrize("fixture", ["still_life", "landscape"])
-def test_a_clean_capture_keeps_its_exposures_and_poses(fixture, request, trainers):
-    capture = request.getfixturevalue(fixture)
-    assert score(capture) > score(capture, tolerance=0, exposure=0, poses=0) - 0.2
-    assert not trainers[0].corrections.exposures.log_gains.any() and not trainers[0].corrections.alignment.moves.any()
+def test_a_clean_capture_keeps_its_exposures_and_poses(fixture, request, faultless):
+    scene, psnr = faultless(fixture)
+    assert psnr > score(request.getfixturevalue(fixture), tolerance=0, exposure=0, poses=0) - 0.2
+    assert not any(each.any() for each in scene.history.corrections)
 
 
 def smooth_room(cameras, folder):
@@ -134,7 +147,7 @@ def masked(capture, folder, kept, views):
 
 
 @pytest.mark.parametrize("fixture", ["still_life", "landscape"])
-def test_a_mask_means_ignore_and_not_empty(fixture, request, tmp_path, device):
+def test_a_mask_means_ignore_and_not_empty(fixture, request, faultless, tmp_path, device):
     original, kept = request.getfixturevalue(fixture), np.ones((96, 96), bool)
     kept[30:70, 20:60] = False
 
@@ -144,7 +157,7 @@ def test_a_mask_means_ignore_and_not_empty(fixture, request, tmp_path, device):
 
     spoiled = faults.repainted(original, tmp_path, paint)
     capture = masked(spoiled, tmp_path, kept, [view for index, view in enumerate(spoiled.training) if index % 3])
-    assert score(capture, device) > score(original, device) - 2.5 > score(spoiled, device, tolerance=0) + 3
+    assert score(capture, device) > faultless(fixture)[1] - 2.5 > score(spoiled, device, tolerance=0) + 3
 
 
 def test_masks_that_all_outline_a_subject_cut_it_out(still_life, landscape, tmp_path):

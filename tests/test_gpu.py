@@ -23,6 +23,7 @@ from rayloom.volume.voxel_view import VoxelView
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 SMALL = {"batch": 2**14, "log2_entries": 15, "grid": 64}
+COARSE = {"resolution": 64}
 
 
 def all_kernels():
@@ -46,13 +47,15 @@ def rehearse_baking(scene, outdoors, still_life, folder):
         ("snerg", scene, still_life),
         ("plenoctree", scene, None),
     ):
-        baked = rayloom.bake(teacher, form, capture=capture, steps=21, output=folder / "baked", force=True)
+        baked = rayloom.bake(
+            teacher, form, capture=capture, steps=21, settings=COARSE, output=folder / "baked", force=True
+        )
         baked = rayloom.load(folder / "baked")
         box = rayloom.Box(baked.space.centre, [baked.space.radius] * 3)
         for each in (baked, teacher):
             assert each.render(each.history.cameras[0], normals=True, crop=box).rgb.device == GPU
         rayloom.export(baked, folder / ("a.html" if form == "snerg" else "a.npz"), force=True)
-    rayloom.bake(baked, "nerftree", steps=1).render(baked.history.cameras[0])
+    rayloom.bake(baked, "nerftree", steps=1, settings=COARSE).render(baked.history.cameras[0])
 
 
 def rehearse_methods(still_life, juggler, folder):
@@ -117,8 +120,9 @@ def test_the_rehearsal_notices_mixed_devices():
         torch.zeros(3, device=GPU).exp() + torch.zeros(3)
 
 
-@pytest.mark.parametrize("architecture", [75, 86, 90])
-def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, architecture):
+@pytest.mark.parametrize("chips", [(75, 86), (90,)], ids=str)
+def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, chips):
+    """The first two are given the same instructions."""
     pytest.importorskip(cuda.MODULE)
     photograph("wire", still_life.cameras[0])
     pixels_of(still_life.cameras[0].panoramic(), np.ones((1, 3)))
@@ -131,11 +135,11 @@ def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, archit
         signatures = [
             s for s in kernel.word_counts if kernel.name != "scatter" or s.fields[1].fields[-1].dtype == "float32"
         ]
-        for signature in signatures[: 4 if architecture == 90 else 1]:
-            ptx = kernel.ptx(signature, architecture)
+        for signature in signatures[:2] if 90 in chips else signatures[-1:]:
+            ptx = kernel.ptx(signature, chips[0])
             assert ".f64" not in ptx and not re.search(r"\bcall(\.uni)?\s", ptx), kernel.name
             assert len(re.findall(r"\.param \.[ub]64", ptx)) == kernel.word_counts[signature], kernel.name
-            assert cuda.assemble(ptx, architecture).startswith(b"\x7fELF")
+            assert all(cuda.assemble(ptx, chip).startswith(b"\x7fELF") for chip in chips)
 
 
 @needs_gpu

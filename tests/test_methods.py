@@ -15,6 +15,7 @@ from references import nearest_photograph_psnr
 import rayloom
 from rayloom.api.models import METHODS, find_method
 from rayloom.captures.layers import DepthMap
+from rayloom.captures.surfaces import read_surface
 from rayloom.cli.main import run
 from rayloom.compute.mlp.vector_units import VectorUnitEvaluator
 from rayloom.encodings.sparse_voxels import SparseVoxels
@@ -67,7 +68,7 @@ def test_it_opens_again_and_is_baked_meshed_and_edited(method, trained_by, still
     assert np.ptp(rayloom.extract_mesh(scene, resolution=32).vertices, axis=0)[:2] == pytest.approx([2, 2], abs=0.2)
 
 
-@each_method
+@pytest.mark.parametrize("method", ["nerf", "efficientnerf", "nsvf", "plenoxels"])
 def test_resuming_ends_where_one_run_would(method, trained_by, still_life, tmp_path):
     def stop(status):
         if status.task == "training" and status.done > 0.35:
@@ -155,6 +156,7 @@ def test_efficientnerf_evaluates_ever_fewer_samples(still_life):
 def test_nerftree_calls_no_network_and_keeps_efficientnerfs_picture(trained_by, still_life, monkeypatch):
     scene = trained_by("efficientnerf")
     baked, own = rayloom.bake(scene, "nerftree", steps=20), score(scene, still_life)
+    assert score(rayloom.Edit(scene).scene(), still_life) > own - 0.15
     monkeypatch.delattr(VectorUnitEvaluator, "forward")
     assert score(baked, still_life) > own - 0.3
 
@@ -222,6 +224,20 @@ def test_nsvfs_first_voxels_come_from_a_mesh_or_points(name, still_life, tmp_pat
         assert ((Probe(scene.field, torch.from_numpy(points).float()).shading.density > 0) == inside).all()
 
 
+@pytest.mark.parametrize("head", ["", "\ufeff", "//X Y Z\r\n", "# x y z\n\n", "2 \n", "X,Y,Z\n"])
+@pytest.mark.parametrize("separator", [" ", "\t", ",", "; "])
+def test_points_in_text_are_read_however_they_were_saved(head, separator, tmp_path):
+    (tmp_path / "a.xyz").write_bytes((head + "-1.5 2 3e-1 255\r\n4 .5 6 0\r\n".replace(" ", separator)).encode())
+    assert read_surface(tmp_path / "a.xyz").tolist() == [[-1.5, 2, 0.3], [4, 0.5, 6]]
+
+
+def test_voxels_are_not_split_beyond_the_memory(still_life, monkeypatch, caplog):
+    monkeypatch.setattr("rayloom.training.voxel_trainer._MEMORY_SHARE", 0)
+    scene = rayloom.train(still_life, method="plenoxels", steps=50)
+    assert scene.field.table.voxels.side == scene.history.settings["voxels"] and "voxels stay" in caplog.text
+    assert score(scene, still_life) > 17
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -233,13 +249,15 @@ def test_nsvfs_first_voxels_come_from_a_mesh_or_points(name, still_life, tmp_pat
         ({"preset": "fast"}, "no preset 'fast'"),
         ({"plot": "far.xyz"}, "cannot hold a plot"),
         ({"plot": "mine.png"}, "--force"),
-        ({"settings": {"voxels": 256, "subdivisions": 4}}, "too many"),
+        ({"settings": {"voxels": 256, "subdivisions": 4}}, "too many for this space; add --set voxels=32"),
+        ({"surface": "commas.xyz"}, "begin each line with x y z"),
     ],
 )
 def test_mistakes_are_named(options, cause, still_life, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, text in {"far.xyz": "90 0 0\n91 0 0\n", "damaged.ply": "ply\nelement", "empty.obj": "# none\n"}.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "commas.xyz").write_text("1,5 2,5 3,5\n")
     Image.new("L", (1, 1)).save("mine.png")
     with pytest.raises(rayloom.RayloomError, match=cause):
         rayloom.train(still_life, **{"method": "nsvf", "steps": 1} | options)

@@ -11,6 +11,7 @@ from references import held_out_psnr
 
 import rayloom
 from rayloom.cli.main import run
+from rayloom.geometry.stage import Stage
 from rayloom.scene.metrics import to_bytes
 
 
@@ -62,6 +63,21 @@ def test_one_moment_is_a_scene_of_its_own(moving, juggler, tmp_path):
         rayloom.bake(moment, capture=juggler)
     with pytest.raises(rayloom.RayloomError, match="take one moment"):
         rayloom.Edit(moving)
+
+
+def test_the_viewer_has_a_slider(moving):
+    stage = Stage(moving.space, moving.history.cameras)
+    camera = stage.camera(stage.viewpoint(stage.best_camera()), 96, 64)
+
+    def shows(time):
+        wanted = to_bytes(moving.at(time).render(camera).rgb).numpy().astype(int)
+        return client.frames[-1].shape == wanted.shape and np.abs((client.frames[-1] - wanted).mean(2)).mean() < 2.5
+
+    served = rayloom.view(moving, port=0, block=False)
+    with served, pytest.importorskip("viewer_client").Client(served.url, (96, 64)) as client:
+        assert client.sharp_frame().any() and shows(0) and not shows(0.7)
+        client.set("Time", 0.7)
+        client.wait_for(lambda: shows(0.7))
 
 
 def test_a_time_must_have_a_meaning(moving, trained, tmp_path):

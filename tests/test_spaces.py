@@ -125,7 +125,7 @@ def fisheye(pinhole):
 @pytest.mark.parametrize("through", [fisheye, lambda pinhole: pinhole.panoramic().resized(160, 80)])
 def test_wide_lenses_train_a_scene_that_a_pinhole_can_see(through, landscape, tmp_path, device):
     capture = write_capture("landscape", tmp_path, size=96, views=48, test_views=3, through=through)
-    scene = rayloom.train(capture, steps=2000, device=device)
+    scene = rayloom.train(capture, steps=1400, device=device)
     assert rayloom.evaluate(scene, capture).psnr > references.nearest_photograph_psnr(capture) + 6
     small = landscape.downscaled(3)
     assert references.held_out_psnr(scene, small) > references.nearest_photograph_psnr(small) + 3

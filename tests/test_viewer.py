@@ -225,16 +225,6 @@ def test_a_piece_is_copied_with_the_handle_saved_and_undone(viewer, client, trai
     until_shown(client, original)
 
 
-def test_the_time_slider_moves_a_scene_that_moves(juggler):
-    scene = rayloom.train(juggler, method="nsvf", steps=500, device="cpu")
-    stage = Stage(scene.space, scene.history.cameras)
-    first, last = (picture(scene.at(time), stage, first_shot(stage)) for time in (0, 0.7))
-    with rayloom.view(scene, port=0, block=False) as viewer, Client(viewer.url, SIZE) as client:
-        assert alike(client.sharp_frame(), first) and not alike(first, last)
-        client.set("Time", 0.7)
-        until_shown(client, last)
-
-
 def test_clicking_a_camera_goes_there(client, stage):
     client.set("Cameras")
     client.wait_for(lambda: any(message["type"] == "ScenePointerEnableMessage" for message in client.messages))

@@ -74,9 +74,8 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise RayloomError(f"{path}: is not UTF-8 text; save the recipe as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RayloomError(
-            f"{path}: is not valid TOML ({error}); put a path with backslashes in 'single quotes'"
-        ) from error
+        remedy = "put a path with backslashes in 'single quotes'" if b"\\" in data else "correct that place"
+        raise RayloomError(f"{path}: is not valid TOML ({error}); {remedy}") from error
 
 
 def edit(recipe: FilePath, *, device: Device = None, output: FilePath | None = None, force: bool = False) -> Scene:
@@ -114,9 +113,10 @@ def edit(recipe: FilePath, *, device: Device = None, output: FilePath | None = N
             for number, step in enumerate(steps, 1):
                 where = f"step {number}: "
                 result = _apply(result, step, open_scene)
+            where = ""
+            scene = result.scene()
         except RayloomError as error:
             raise RayloomError(f"{path}: {where}{error}") from error
-        scene = result.scene()
     if output is not None:
         scene.save(output)
     return scene

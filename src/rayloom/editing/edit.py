@@ -1,6 +1,7 @@
 """The operations of editing."""
 
 import copy
+import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
@@ -20,6 +21,7 @@ from rayloom.geometry.rays import camera_rays
 from rayloom.scene.scene import Scene
 from rayloom.volume.volume_scene import VolumeScene
 
+_LARGEST = 1e12
 _SKETCHES, _SKETCH_SIDE, _STRAY_PERCENT = 24, 48, 0.1
 
 
@@ -28,7 +30,7 @@ def _triple(name: str, values: ArrayLike) -> Array:
         triple = np.asarray(values, np.float64)
     except (TypeError, ValueError):
         triple = np.empty(0)
-    if triple.shape != (3,) or not np.isfinite(triple).all():
+    if triple.shape != (3,) or not (np.abs(triple) < _LARGEST).all():
         raise RayloomError(f"{name} cannot be {values!r:.60}; give three numbers")
     return triple
 
@@ -70,6 +72,8 @@ class Edit:
     """
 
     def __init__(self, scene: Scene) -> None:
+        if not isinstance(scene, Scene):
+            raise RayloomError(f"{scene!r:.60} is no scene; open a model with rayloom.load")
         if not isinstance(scene, VolumeScene):
             raise RayloomError(f"a scene of the method {scene.history.method} has no field to edit; train one with ngp")
         if scene.moves:
@@ -132,6 +136,8 @@ class Edit:
         Both scenes' cameras say which way is up.
         """
         other, at, size = other if isinstance(other, Edit) else Edit(other), _triple("at", at), _positive("size", size)
+        if not isinstance(heading, numbers.Real):
+            raise RayloomError(f"heading cannot be {heading!r:.60}; give a number of degrees")
         shown, up = other.scene(), up_direction(self.scene().history.cameras)
         if shown.space.boxes > 1 or not len(points := _surface(shown)):
             raise RayloomError("only an object can be placed, not its surroundings; crop it with a box first")

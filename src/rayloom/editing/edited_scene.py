@@ -81,6 +81,11 @@ class EditedScene(VolumeScene[UnionField, Marcher]):
         for part, inwards, own_step in zip(parts, motions, wanted, strict=True):
             source = sources[part.source]
             lows, highs = extent(part, source, space)
+            if torch.maximum(lows, -highs).amax(1).min() >= 2 ** (space.boxes - 1):
+                reach = space.radius * 2 ** (space.boxes - 1)
+                raise RayloomError(
+                    f"a piece lies beyond the scene, which ends {reach:.3g} from its middle; check the units"
+                )
             growth = max(float(torch.maximum(-lows, highs).amax(1).min()), 1) if space.boxes > 1 else 1
             divisions = min(max(math.ceil(step * growth / own_step - _SLACK), 1), _MOST_DIVISIONS)
             mark(lows, highs, step / 2 if divisions > 1 else 0.0, cells)

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rayloom.compute import devices
 from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
+from rayloom.progress import log
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Field
 from rayloom.scene.scene import History
@@ -28,6 +30,7 @@ VoxelScene = VolumeScene[Any, Marcher]  # its field has a `table`, and can be `s
 
 MOST_VOXEL_PLACES = 2**28
 
+_BYTES_PER_VALUE, _MEMORY_SHARE = 10, 0.5  # with its gradient and the optimiser's state
 _PRUNINGS = 3  # in each stage, the last at its end
 _FIRST_PRUNING = 200  # steps
 
@@ -44,9 +47,10 @@ class VoxelSettings(RaySettings):
     )
 
     def check(self, space: Space) -> None:
-        side = self.voxels << self.subdivisions
-        if side > MAX_RESOLUTION or (space.boxes + space.sky) * side**3 > MOST_VOXEL_PLACES:
-            raise RayloomError(f"{side} voxels across each of {space.boxes} boxes are too many; subdivide fewer times")
+        most = min(MAX_RESOLUTION, int((MOST_VOXEL_PLACES / (space.boxes + space.sky)) ** (1 / 3)))
+        if (side := self.voxels << self.subdivisions) > most:
+            fitting = (most >> self.subdivisions) // 4 * 4
+            raise RayloomError(f"{side} voxels across are too many for this space; add --set voxels={fitting}")
 
 
 def marcher_for(field: Field, cells: Tensor, settings: VoxelSettings, space: Space) -> Marcher:
@@ -115,6 +119,15 @@ class VoxelTrainer(RayTrainer):
         self._prunings = int(expect(state, "prunings", 1))
 
 
+def _subdivide(scene: VoxelScene, kept: Tensor, settings: VoxelSettings) -> None:
+    needed = 8 * int(kept.sum()) * scene.field.table.values.shape[1] * _BYTES_PER_VALUE
+    if needed > _MEMORY_SHARE * devices.memory(scene.device):
+        log.warning("the voxels stay %d across, since finer ones would take %.1f GB", kept.shape[1], needed / 1e9)
+        return
+    scene.field = scene.field.subdivided(kept)
+    scene.sampler = marcher_for(scene.field, scene.field.table.voxels.cells, settings, scene.space)
+
+
 def voxel_stages(
     scene: VoxelScene, settings: VoxelSettings, trainer: Callable[[tuple[float, float]], VoxelTrainer]
 ) -> list[Stage]:
@@ -126,8 +139,7 @@ def voxel_stages(
     def start(level: int) -> VoxelTrainer:
         learned = latest[0].state() if latest else None
         if latest:  # otherwise training begins or resumes here
-            scene.field = scene.field.subdivided(latest.pop().survivors())
-            scene.sampler = marcher_for(scene.field, scene.field.table.voxels.cells, settings, scene.space)
+            _subdivide(scene, latest.pop().survivors(), settings)
         latest.append(trainer((marks[level], marks[level + 1])))
         if learned:
             latest[0].take_over(learned)

@@ -71,6 +71,7 @@ class Editor:
         self._carried = None
         if action == "undo" and self._earlier:
             self.scene = self._earlier.pop()
+            set_value(self.state, "Undone")
         elif action == "save":
             with claimed(folder, f"{title}-edited", ".rayloom") as path:
                 self.scene.save(path)

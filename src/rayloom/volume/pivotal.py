@@ -33,7 +33,7 @@ from rayloom.scene.protocols import Field
 from rayloom.volume.compositing import SKY_STEP
 from rayloom.volume.even_sampling import PassSampler, distance_at
 from rayloom.volume.marching import Path, cell_at, put_sample
-from rayloom.volume.occupancy import Occupancy, grown, outside_smaller_boxes
+from rayloom.volume.occupancy import Occupancy, outside_smaller_boxes
 from rayloom.volume.tracer import LEFT, NO_RUN, Batch, Tracer, begin_run, clear_pixel, end_run, path_in_grid
 
 RULED_OUT = -100.0  # such a voxel is never sampled
@@ -181,8 +181,8 @@ class PivotalSampler(PassSampler):
         update_voxels(tracer.last_round, tracer.batch, momentum, self.voxels.view(-1))
 
     def occupied(self) -> Tensor:
-        """Fine samples reach a little beyond the valid voxels."""
-        return outside_smaller_boxes(grown(outside_smaller_boxes(self.voxels > 0)))
+        """Beside the valid voxels, the fine network was never trained."""
+        return outside_smaller_boxes(self.voxels > 0)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"voxels": self.voxels} | {f"coarse_{name}": tensor for name, tensor in self.coarse.tensors().items()}
