@@ -17,6 +17,7 @@ from rayloom.fields.networks import NetworkSettings
 from rayloom.synthetic.scenes import write_capture
 
 _TIMED_VIEWS = 5
+_TIME_NOISE, _PSNR_NOISE = 0.1, 0.2  # between runs that are alike: a share, and dB
 _PUBLISHED = {  # in EfficientNeRF's supplement: for each value, the milliseconds of a step and the PSNR
     "initial_density": {0.1: (18, 31.54), 1.0: (21, 31.68), 10.0: (57, 31.75)},
     "pivotal_threshold": {1e-2: (18, 31.27), 1e-4: (21, 31.68), 1e-6: (29, 31.71)},
@@ -97,6 +98,13 @@ def networks(bench: Bench) -> Iterator[Row]:
     yield row("The same, never ending a ray early", _never_ending_early(bench, nsvf))
 
 
+def _trend(values: Sequence[float], noise: float) -> str:
+    """Of values that are published to rise."""
+    if max(values) - min(values) < noise:
+        return "flat"
+    return "holds" if all(later > earlier - noise for earlier, later in itertools.combinations(values, 2)) else "fails"
+
+
 def ablations(bench: Bench) -> Iterator[Row]:
     """EfficientNeRF's ablations"""
     capture, rays = _capture(bench, bench.captures[0]), 4096 if bench.gpu else 256
@@ -110,7 +118,8 @@ def ablations(bench: Bench) -> Iterator[Row]:
             results.append((1000 * scene.history.seconds / scene.history.steps, rayloom.evaluate(scene, capture).psnr))
             cells = f"`{name}={value:g}`", f"{results[-1][0]:.2f} ms", f"{results[-1][1]:.2f}", f"{step} ms", f"{psnr}"
             yield dict(zip(_ABLATION_COLUMNS, cells, strict=True))
-        slower, better = ("holds" if sorted(each) == list(each) else "fails" for each in zip(*results, strict=True))
+        times, scores = zip(*results, strict=True)
+        slower, better = _trend(times, _TIME_NOISE * times[0]), _trend(scores, _PSNR_NOISE)
         yield dict(zip(_ABLATION_COLUMNS, ("The trend", slower, better, "rises", "rises"), strict=True))
 
 

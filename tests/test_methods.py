@@ -45,6 +45,7 @@ def test_it_learns_an_object(method, trained_by, still_life, device):
     camera = still_life.held_out[0].camera
     picture, depth = scene.render(camera, normals=True), photograph("still-life", camera)[1]
     assert np.nanmedian(np.abs(picture.depth.cpu().numpy() / depth - 1)) < 0.02
+    assert picture.opacity[10, 10] < 0.005
     assert picture.normal[picture.depth.isfinite()].mean(0).cpu().numpy() @ camera.forward < -0.4
 
 

@@ -21,6 +21,7 @@ from rayloom.volume.volume_scene import VolumeScene
 NerfScene = VolumeScene[SineField, HierarchicalSampler]
 
 _KEPT_SHARE = 0.15  # most of its samples lie in empty space
+_FAINT_DENSITY = 1e-3  # nothing prunes that space, so what is left in it shows as haze
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def stages(scene: NerfScene, job: Job) -> list[Stage]:
         settings = Settings(**scene.history.settings)
         trainer = RayTrainer(scene, settings, job, scene.sampler.boxes)
         trainer.samples_per_ray = 2 * settings.coarse_samples + settings.fine_samples
-        trainer.kept_share = _KEPT_SHARE
+        trainer.kept_share, trainer.shaping = _KEPT_SHARE, trainer.shaping._replace(faint=_FAINT_DENSITY)
         return trainer
 
     return [Stage(1, start)]
