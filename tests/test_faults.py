@@ -90,7 +90,9 @@ def test_white_balance_may_drift_alone(landscape, clean, tmp_path):
     def tint(index, rgba):
         return (rgba * np.exp(0.12 * (-1) ** index * np.array([1, 0, -1, 0]))).round().clip(0, 255).astype(np.uint8)
 
-    assert score(faults.repainted(landscape, tmp_path, tint)) > clean - 1.2  # seeds lose 0.1 to 0.7 dB, or 2.3 uncorrected
+    assert (
+        score(faults.repainted(landscape, tmp_path, tint)) > clean - 1.2
+    )  # seeds lose 0.1 to 0.7 dB, or 2.3 uncorrected
 
 
 def test_drifting_exposure_is_found_and_the_mean_is_rendered(landscape, clean, tmp_path, trainers, device):

@@ -328,7 +328,7 @@ def test_a_taken_port_is_an_error_if_named_and_otherwise_skipped(model, monkeypa
         port = taken.getsockname()[1]
         assert run(["view", str(model), "--port", str(port)]) == 2
         assert capsys.readouterr().err == f"rayloom: port {port} is in use; choose another with --port\n"
-        monkeypatch.setattr("rayloom.viewer.server.USUAL_PORTS", [port, 0])
+        monkeypatch.setattr("rayloom.viewer.guard.USUAL_PORTS", [port, 0])
         with rayloom.Viewer() as first:
             free = int(first.url.rpartition(":")[2])
     with rayloom.Viewer(port=free) as second:

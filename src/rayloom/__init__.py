@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from rayloom.api.edit import edit
     from rayloom.api.evaluate import Scores, evaluate
     from rayloom.api.export import Exported, export, extract_mesh
+    from rayloom.api.fit import fit
     from rayloom.api.info import info
     from rayloom.api.models import load
     from rayloom.api.poses import RecoveredPoses, recover_poses
-    from rayloom.api.render import fly_through, load_path, orbit, render
-    from rayloom.api.train import Interrupted, train
+    from rayloom.api.render import fly_through, load_path, orbit, render, render_image
+    from rayloom.api.requests import Interrupted
+    from rayloom.api.train import train
     from rayloom.captures.capture import Capture, View
     from rayloom.captures.load import NoPosesError, load_cameras, load_capture
     from rayloom.editing.edit import Edit
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
     from rayloom.geometry.cameras import Camera
     from rayloom.progress import Status, progress_bars
     from rayloom.scene.scene import Picture, Scene
+    from rayloom.signals.cloud import FittedVolume
+    from rayloom.signals.image import FittedImage
+    from rayloom.signals.shape import FittedShape
     from rayloom.viewer.viewer import Viewer, view
 
 __all__ = [
@@ -33,6 +38,9 @@ __all__ = [
     "DivergedError",
     "Edit",
     "Exported",
+    "FittedImage",
+    "FittedShape",
+    "FittedVolume",
     "Interrupted",
     "Mesh",
     "NoPosesError",
@@ -50,6 +58,7 @@ __all__ = [
     "evaluate",
     "export",
     "extract_mesh",
+    "fit",
     "fly_through",
     "info",
     "load",
@@ -61,6 +70,7 @@ __all__ = [
     "progress_bars",
     "recover_poses",
     "render",
+    "render_image",
     "train",
     "view",
 ]
@@ -72,11 +82,13 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "api.edit": ("edit",),
     "api.evaluate": ("Scores", "evaluate"),
     "api.export": ("Exported", "export", "extract_mesh"),
+    "api.fit": ("fit",),
     "api.info": ("info",),
     "api.models": ("load",),
     "api.poses": ("RecoveredPoses", "recover_poses"),
-    "api.render": ("fly_through", "load_path", "orbit", "render"),
-    "api.train": ("Interrupted", "train"),
+    "api.render": ("fly_through", "load_path", "orbit", "render", "render_image"),
+    "api.requests": ("Interrupted",),
+    "api.train": ("train",),
     "captures.capture": ("Capture", "View"),
     "captures.load": ("NoPosesError", "load_cameras", "load_capture"),
     "editing.edit": ("Edit",),
@@ -86,6 +98,9 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "geometry.cameras": ("Camera",),
     "progress": ("Status", "progress_bars"),
     "scene.scene": ("Picture", "Scene"),
+    "signals.cloud": ("FittedVolume",),
+    "signals.image": ("FittedImage",),
+    "signals.shape": ("FittedShape",),
     "viewer.viewer": ("Viewer", "view"),
 }
 

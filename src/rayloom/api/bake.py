@@ -11,6 +11,7 @@ import torch
 from rayloom.api.models import FORMS, FilePath, find_form
 from rayloom.api.moments import still
 from rayloom.api.own_photographs import own_photographs
+from rayloom.api.requests import check_model_output
 from rayloom.baked.baking import bake_volume
 from rayloom.baked.cells import BLOCK, MAX_BLOCK_PLACES
 from rayloom.baked.lessons import Lessons, Photographs, Renderings
@@ -19,9 +20,9 @@ from rayloom.baked.volume import BakedScene
 from rayloom.captures.capture import Capture
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
-from rayloom.files import check_free
 from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import History, Scene
+from rayloom.signals.fitted import named
 from rayloom.training.loop import Loop
 from rayloom.training.settings import checked
 from rayloom.training.stages import Budget
@@ -59,7 +60,7 @@ def bake(
     """
     began, kind, scene = perf_counter(), find_form(form), still(scene, time)
     if not isinstance(scene, VolumeScene):
-        raise RayloomError(f"a scene of the method {scene.history.method} has no field to bake; train one with ngp")
+        raise RayloomError(f"{named(scene)} has no field to bake; train a scene with ngp")
     if not scene.history.cameras:
         raise RayloomError("the scene has no training cameras, which baking looks through; train it again")
     side = checked(kind.settings, settings or {}).get("resolution")
@@ -70,9 +71,7 @@ def bake(
         raise RayloomError(f"cannot tune for {seconds or steps} {'seconds' if seconds else 'steps'}; choose 0 or more")
     budget = Budget(seconds, None if steps is None else operator.index(steps)) if given and not skipped else None
     if output is not None:
-        check_free(Path(output), force=force)
-        if Path(output).is_dir():
-            raise RayloomError(f"{output}: is a folder; name a file, such as baked.rayloom")
+        check_model_output(Path(output), force=force)
 
     if not scene.history.finished:
         log.warning("the scene's training is unfinished; train --resume would give more to bake")

@@ -12,8 +12,10 @@ from rayloom.api.models import FilePath
 from rayloom.api.moments import still
 from rayloom.baked.snerg import Snerg
 from rayloom.baked.volume import BakedScene, HarmonicVolume
+from rayloom.captures.resizing import Size
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
+from rayloom.exports import pictures
 from rayloom.exports.default_box import default_box
 from rayloom.exports.glb import write_glb
 from rayloom.exports.mesh import Mesh
@@ -25,6 +27,9 @@ from rayloom.files import check_free
 from rayloom.geometry.boxes import Box
 from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import Scene
+from rayloom.signals.fitted import named
+from rayloom.signals.image import FittedImage, Region
+from rayloom.signals.shape import FittedShape
 from rayloom.volume.volume_scene import VolumeScene
 
 _RESOLUTION, _TEXTURED_FACES, _TEXTURE_SIZE = 320, 50_000, 2048
@@ -60,9 +65,11 @@ def extract_mesh(
             one for every 16 texels.
         texture: also paint a texture, of `texture_size` texels a side: from 256 to 8192, and 2048 by default.
     """
-    if not isinstance(scene := still(scene, None), VolumeScene):
-        raise RayloomError(f"a scene of the method {scene.history.method} has no volume to mesh; train one with ngp")
+    if not isinstance(scene := still(scene, None), VolumeScene | FittedShape):
+        raise RayloomError(f"{named(scene)} has no volume to mesh; train a scene with ngp")
     _check_limits(resolution=resolution, faces=faces, texture_size=texture_size)
+    if texture and isinstance(scene, FittedShape):
+        raise RayloomError("a fitted mesh has no colours to paint; leave out --texture")
     if texture:
         texture_size = texture_size or _TEXTURE_SIZE
         most = min(_MOST_TEXTURED_FACES, texture_size**2 // _LEAST_TEXELS_PER_FACE)
@@ -71,10 +78,13 @@ def extract_mesh(
     elif texture_size is not None:
         raise RayloomError("--texture-size does not apply without a texture; add --texture, or leave it out")
 
-    from rayloom.exports.meshing import build_mesh  # its libraries are of no use to the other formats
+    from rayloom.exports.level_set import zero_level  # their libraries are of no use to the other formats
+    from rayloom.exports.meshing import build_mesh
 
     with threads.exclusive():
         box, resolution = (crop or default_box(scene)).in_space(scene.space), resolution or _RESOLUTION
+        if isinstance(scene, FittedShape):
+            return zero_level(scene, box, resolution=resolution, faces=faces, progress=progress)
         return build_mesh(scene, box, resolution=resolution, faces=faces, texture_size=texture_size, progress=progress)
 
 
@@ -113,6 +123,14 @@ def _export_octree(scene: Scene, path: Path, *, progress: Progress) -> Exported:
     return Exported((path,))
 
 
+def _export_picture(
+    scene: FittedImage, path: Path, *, progress: Progress, region: Region | None = None, size: Size | None = None
+) -> Exported:
+    with threads.exclusive():
+        pictures.write_picture(scene, path, region, size, progress)
+    return Exported((path,))
+
+
 class Format(NamedTuple):
     """How files of one suffix are made.
 
@@ -134,7 +152,14 @@ FORMATS = {
     ".obj": Format(partial(_export_mesh, write_obj), _MESH_OPTIONS + _TEXTURE_OPTIONS, companions),
     ".ply": Format(partial(_export_mesh, write_ply), _MESH_OPTIONS),
     ".npz": Format(_export_octree, ()),
-}
+} | dict.fromkeys(pictures.SUFFIXES, Format(_export_picture, ("region", "size")))
+
+
+def _suffixes_for(scene: Scene) -> list[str]:
+    if isinstance(scene, FittedImage):
+        return list(pictures.SUFFIXES)
+    meshes = [suffix for suffix, each in FORMATS.items() if "faces" in each.options]
+    return meshes if isinstance(scene, FittedShape) else [each for each in FORMATS if each not in pictures.SUFFIXES]
 
 
 def export(
@@ -148,6 +173,8 @@ def export(
     texture: bool = False,
     texture_size: int | None = None,
     title: str | None = None,
+    region: Region | None = None,
+    size: Size | None = None,
     time: float | None = None,
     force: bool = False,
     progress: Progress = silent,
@@ -156,11 +183,12 @@ def export(
 
     That is a web page (.html), a mesh (.glb, .obj or .ply) or svox's PlenOctree (.npz). The first and the last bake
     a scene that is not yet in their form. `extract_mesh` describes the meshes' options. One that does not apply to the
-    format is an error.
+    format is an error. A fitted image becomes a picture: .png, .jpg, .tif, or .exr in linear light.
 
     Args:
         points: write a point cloud instead, with colours and normals.
         title: of a web page; the file's name by default.
+        region, size: of a fitted image, as for its `decode`.
         time: the moment to export, of a scene that moves.
         force: replace existing files.
     """
@@ -173,9 +201,14 @@ def export(
         texture=texture,
         texture_size=texture_size,
         title=title,
+        region=region,
+        size=size,
     )
-    if (chosen := FORMATS.get(path.suffix.lower())) is None:
-        raise RayloomError(f"{path}: has no suffix that can be exported; choose from {', '.join(FORMATS)}")
+    if path.suffix.lower() not in (suffixes := _suffixes_for(scene)):
+        raise RayloomError(
+            f"{path}: has no suffix that can be exported from this model; choose from {', '.join(suffixes)}"
+        )
+    chosen = FORMATS[path.suffix.lower()]
     for name in options:
         if name not in chosen.options:
             others = " or ".join(suffix for suffix, each in FORMATS.items() if name in each.options)

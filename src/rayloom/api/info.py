@@ -9,8 +9,10 @@ import torch
 
 from rayloom.api.capture_info import describe_capture, describe_space
 from rayloom.api.models import FORMS, METHODS, FilePath, find_form, find_method, load
+from rayloom.api.signals import SIGNAL_METHODS, find_signal_method
 from rayloom.captures.load import may_be_capture
 from rayloom.compute import cache, devices
+from rayloom.signals.fitted import Fitted
 
 _PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "pycolmap", "av", "viser", "lpips")
 
@@ -31,6 +33,7 @@ def _installation() -> dict[str, Any]:
         "devices": {str(device): devices.describe(device) for device in usable},
         "versions": {"python": platform.python_version()} | found,
         "methods": {name: find_method(name).summary for name in METHODS},
+        "fitting_methods": {name: find_signal_method(name).summary for name in SIGNAL_METHODS},
         "baked_forms": {name: find_form(name).summary for name in FORMS},
         "cache": str(cache.directory()),
         "notes": [f"the GPU is not used: {reason}"] if (reason := devices.unused_gpu()) else [],
@@ -40,13 +43,16 @@ def _installation() -> dict[str, Any]:
 def _model(path: Path) -> dict[str, Any]:
     scene = load(path, device="cpu")
     history, space = scene.history, scene.space
+    if isinstance(scene, Fitted):
+        subject = {"signal": scene.facts(), "parameters": scene.regressor.size}
+    else:
+        subject = {"moves": scene.moves, "trained_images": len(history.cameras)}
     return {
         "method": history.method,
         "steps": history.steps,
         "seconds": history.seconds,
         "finished": history.finished,
-        "moves": scene.moves,
-        "trained_images": len(history.cameras),
+        **subject,
         "megabytes": path.stat().st_size / 1e6,
         "space": describe_space(space),
         "settings": history.settings,

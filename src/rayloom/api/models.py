@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from rayloom.api.signals import at_detail, open_fitted
 from rayloom.baked.volume import BakedVolume
 from rayloom.compute import devices
 from rayloom.editing import edited_scene
@@ -56,9 +57,12 @@ def choose_device(name: Device) -> torch.device:
     return devices.choose(name)
 
 
-def load(path: FilePath, *, device: Device = None) -> Scene:
-    """Opens a model file on `device`: "cpu", "cuda" or "cuda:N", and the best one by default."""
-    return open_scene(Path(path), model_file.read(Path(path)), choose_device(device))
+def load(path: FilePath, *, device: Device = None, detail: float | None = None) -> Scene:
+    """Opens a model file on `device`: "cpu", "cuda" or "cuda:N", and the best one by default.
+
+    `detail` chooses one of nglod's levels, or a blend of two.
+    """
+    return at_detail(open_scene(Path(path), model_file.read(Path(path)), choose_device(device)), detail)
 
 
 def open_scene(path: Path, contents: model_file.Contents, device: torch.device) -> Scene:
@@ -67,6 +71,8 @@ def open_scene(path: Path, contents: model_file.Contents, device: torch.device) 
             return edited_scene.restore(contents, lambda source: open_scene(path, source, device))
         space, history = stored_origin(contents)
         try:
+            if "signal" in contents.description:
+                return open_fitted(contents, device)
             method = find_form(history.method) if history.method in FORMS else find_method(history.method)
             history.settings = settings.checked(method.settings, history.settings)
         except RayloomError as error:

@@ -11,8 +11,10 @@ from PIL import ImageColor
 from rayloom.api.models import FilePath
 from rayloom.api.moments import timed
 from rayloom.captures.camera_paths import CameraPath, read_path
+from rayloom.captures.resizing import Size
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
+from rayloom.exports import pictures
 from rayloom.exports.frames import Frame, write_frames
 from rayloom.files import check_free
 from rayloom.geometry import paths
@@ -20,6 +22,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, silent
 from rayloom.scene.metrics import to_bytes
 from rayloom.scene.scene import Colour, Picture, Scene
+from rayloom.signals.image import FittedImage, Region
 
 _ORBIT_FRAMES = 120
 
@@ -71,6 +74,33 @@ def _colour(name: str) -> Colour | None:
 def _frame(picture: Picture, *, transparent: bool) -> Frame:
     rgb = torch.cat([picture.rgb, picture.opacity[..., None]], -1) if transparent else picture.rgb
     return Frame._make(None if part is None else part.cpu().numpy() for part in (to_bytes(rgb), *picture[2:]))
+
+
+def render_image(
+    image: FittedImage,
+    output: FilePath,
+    *,
+    region: Region | None = None,
+    size: Size | None = None,
+    downscale: float = 1,
+    background: str = "white",
+    force: bool = False,
+    progress: Progress = silent,
+) -> Rendered:
+    """Writes a fitted image into a folder, as 00000.png. `region` and `size` are as for its `decode`."""
+    check_free(Path(output), force=force)
+    if Path(output).suffix.lower() in (*pictures.SUFFIXES, ".mp4") and not Path(output).is_dir():
+        raise RayloomError(f"{output}: an image is rendered into a folder; name one, or use export for one file")
+    if not downscale >= 1:
+        raise RayloomError(f"cannot downscale by {downscale}; choose a factor of 1 or more")
+    colour, (region, (width, height)) = _colour(background), image.framed(region, size)
+    size = max(round(width / downscale), 1), max(round(height / downscale), 1)
+    with threads.exclusive():
+        image.decode((0, 0, 1, 1))  # compiles kernels
+        began = perf_counter()
+        picture = pictures.picture_of(image, region, size, colour, progress)
+        seconds = perf_counter() - began
+    return Rendered(write_frames([Frame(picture)], Path(output), channels=["rgb"]), 1000 * seconds)
 
 
 def render(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +12,14 @@ from numpy.typing import NDArray
 from rayloom.api.captures import open_capture, reopen_capture
 from rayloom.api.evaluate import unseen
 from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
+from rayloom.api.requests import Interrupted, check_model_output, checked_budget, checked_seed, wants_paper
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.screening import screened
 from rayloom.captures.surfaces import read_surface
 from rayloom.compute import devices, threads
 from rayloom.errors import DivergedError, RayloomError
 from rayloom.exports.curves import check_plot, plotting
-from rayloom.files import check_free, remove_leftovers
+from rayloom.files import remove_leftovers
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene.scene import History, Scene
 from rayloom.training.bounds import Bounds
@@ -29,17 +29,9 @@ from rayloom.training.memory import fitted
 from rayloom.training.photos import Photos
 from rayloom.training.placement import describe, find_space
 from rayloom.training.settings import checked
-from rayloom.training.stages import MAX_SEED, Budget, Job
+from rayloom.training.stages import Budget, Job
 
 _TYPICAL_PIXELS = 64e6  # 100 photographs of 800×800
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C ended training early. `scene` is usable, and was saved if there is an output."""
-
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
-        self.scene = scene
 
 
 class _Recipe(NamedTuple):
@@ -62,16 +54,8 @@ class _Recipe(NamedTuple):
         surface: FilePath | None,
         seed: int,
     ) -> "_Recipe":
-        method, budget = find_method(name), None
-        if (seconds, steps) != (None, None):
-            budget = Budget(
-                None if seconds is None else float(seconds), None if steps is None else operator.index(steps)
-            )
-        if preset not in (None, "paper"):
-            raise RayloomError(f"there is no preset {preset!r}; choose paper, or none")
-        changes = checked(method.settings, {**(method.paper if preset else {}), **(settings or {})})
-        if not 0 <= (seed := operator.index(seed)) <= MAX_SEED:
-            raise RayloomError(f"the seed cannot be {seed}; choose a whole number from 0 to {MAX_SEED}")
+        method, budget, seed = find_method(name), checked_budget(seconds, steps), checked_seed(seed)
+        changes = checked(method.settings, {**(method.paper if wants_paper(preset) else {}), **(settings or {})})
         if surface is not None and not method.takes_surface:
             raise RayloomError(f"{name} does not start from a surface; leave it out, or choose the method nsvf")
         return cls(name, budget, changes, None if surface is None else read_surface(Path(surface)), seed)
@@ -172,9 +156,7 @@ def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> C
         raise RayloomError("--resume needs the output that training began with, and cannot be used with --force")
     if model is None:
         return None
-    check_free(model, force=force or resume)
-    if model.is_dir():
-        raise RayloomError(f"{model}: is a folder; name a file, such as scene.rayloom")
+    check_model_output(model, force=force or resume)
     path = checkpoint_path(model)
     if path.exists() and not (resume or force):
         raise RayloomError(f"{path}: holds unfinished training; go on with --resume, or start anew with --force")

@@ -3,11 +3,14 @@
 import functools
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The keys are the code points of ITU-T H.273. Its other curves are shown as sRGB's is.
 CURVES = {8: "linear", 16: "PQ", 18: "HLG"}
@@ -26,7 +29,7 @@ _BRADFORD_CONES = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367]
 _BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _WHITE_NITS, _HLG_PEAK_NITS = 203, 1000  # a sheet of paper in HDR, and the display on which HLG is defined
 _KNEE = 0.6  # of white; brighter light is compressed into the rest of sRGB's range
-_LEVELS = 2**16 - 1
+_LEVELS, _WHITE_SLOPE = 2**16 - 1, 1.055 / 2.4
 _LONGEST_NAME = 40
 
 
@@ -65,9 +68,20 @@ def developed(signal: NDArray[np.uint16], curve: str, gamut: str) -> NDArray[np.
 
 @functools.cache
 def _srgb_table() -> NDArray[np.uint8]:
-    light = np.linspace(0, 1, _LEVELS + 1)
-    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-    return np.rint(255 * signal).astype(np.uint8)
+    return np.rint(255 * extended_srgb(np.linspace(0, 1, _LEVELS + 1))).astype(np.uint8)
+
+
+def extended_srgb(light: NDArray[np.floating]) -> NDArray[np.floating]:
+    """sRGB's curve, which goes on above white as a logarithm of the same slope."""
+    light = light.clip(min=0)
+    curve = 1.055 * np.minimum(light, 1) ** (1 / 2.4) - 0.055 + _WHITE_SLOPE * np.log(np.maximum(light, 1))
+    return np.where(light <= 0.0031308, 12.92 * light, curve)
+
+
+def light_of_extended(signal: "Tensor") -> "Tensor":
+    """The inverse of `extended_srgb`."""
+    curve = ((signal.clamp(0, 1) + 0.055) / 1.055) ** 2.4 * ((signal.clamp(min=1) - 1) / _WHITE_SLOPE).exp()
+    return curve.where(signal > 0.04045, signal / 12.92)
 
 
 @functools.cache

@@ -1,17 +1,18 @@
 """OpenEXR pictures: linear light with premultiplied alpha."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 import OpenEXR
+from numpy.typing import NDArray
 from PIL import Image
 
 from rayloom.captures.colours import CHROMATICITIES, encoded, to_srgb_primaries
 from rayloom.errors import RayloomError
 
 _STRIP_ROWS = 16
-_BRIGHTEST = 1e4  # stands for infinity, and leaves room for sums
+_BRIGHTEST = 1e6  # stands for infinity, and leaves room for sums
 _LEAST_ALPHA = 1e-6
 
 
@@ -55,17 +56,28 @@ class ExrPicture:
         colours = [layer + name for name in "RGB"] if layer in layers else ["Y"] * 3
         return colours, f"{layer}A" if f"{layer}A" in channels else None
 
-    def decode(self) -> Image.Image:
+    def light_strips(self) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
+        """From the top: linear light in sRGB's primaries (rows, width, 3), and straight alpha (rows, width, 1)."""
         channels = OpenEXR.File(str(self._path), separate_channels=True).channels()
         planes = [channels[name].pixels for name in (*self._colours, self._alpha) if name]
-        pixels = np.empty((*planes[0].shape, len(planes)), np.uint8)
-        for top in range(0, len(pixels), _STRIP_ROWS):
-            strip = np.stack([plane[top : top + _STRIP_ROWS] for plane in planes], axis=-1, dtype=np.float32)
-            strip = np.where(np.isnan(strip), 0, strip.clip(-_BRIGHTEST, _BRIGHTEST))
-            light, result = strip[..., :3], pixels[top : top + _STRIP_ROWS]
-            if self._alpha:
-                alpha = strip[..., 3:].clip(0, 1)
-                light, result[..., 3:] = light / np.maximum(alpha, _LEAST_ALPHA), alpha * 255 + 0.5
-            result[..., :3] = encoded(light if self._matrix is None else light @ self._matrix)
         (left, top), (width, height) = self._corner, self.size
-        return Image.fromarray(pixels).crop((-left, -top, width - left, height - top))
+        columns = slice(*np.clip([left, left + self.data_size[0]], 0, width))
+        for first in range(0, height, _STRIP_ROWS):
+            strip = np.zeros((min(_STRIP_ROWS, height - first), width, 4), np.float32)
+            strip[..., 3] = self._alpha is None
+            rows = slice(*np.clip([top - first, top + self.data_size[1] - first], 0, len(strip)))
+            if strip[rows, columns].size:
+                stored = np.s_[
+                    rows.start + first - top : rows.stop + first - top, columns.start - left : columns.stop - left
+                ]
+                strip[rows, columns, : len(planes)] = np.stack([plane[stored] for plane in planes], -1)
+            strip = np.where(np.isnan(strip), 0, strip.clip(-_BRIGHTEST, _BRIGHTEST))
+            alpha = strip[..., 3:].clip(0, 1)
+            light = strip[..., :3] / np.maximum(alpha, _LEAST_ALPHA)
+            yield light if self._matrix is None else light @ self._matrix, alpha
+
+    def decode(self) -> Image.Image:
+        strips = [
+            np.dstack([encoded(light), (alpha * 255 + 0.5).astype(np.uint8)]) for light, alpha in self.light_strips()
+        ]
+        return Image.fromarray(np.concatenate(strips)[..., : 4 if self._alpha else 3])

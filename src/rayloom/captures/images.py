@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from rayloom.captures.colours import read_profile
+from rayloom.captures.colours import Profile, read_profile
 from rayloom.captures.resizing import Size, coarsest, resized
 from rayloom.errors import RayloomError
 
@@ -59,7 +59,7 @@ class _Picture(Protocol):
         """The stored pixels as sRGB, in mode RGB or RGBA."""
 
 
-class _PillowPicture:
+class PillowPicture:
     def __init__(self, image: Image.Image) -> None:
         tag = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # PNG's own getexif decodes every pixel
         self.orientation = int(tag) if tag in _TURNS else 1
@@ -74,6 +74,18 @@ class _PillowPicture:
         srgb = self._profile.applied(self._image)
         return srgb.transpose(_INVERSE_TURNS[self._turned_by_pillow]) if self._turned_by_pillow in _TURNS else srgb
 
+    def strips(self, rows: int, room: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
+        """`decode` as RGBA, so many rows at a time. Four-byte pixels are decoded into `room`, (height, width, 4), where
+        each strip may take the place of its own rows."""
+        image, profile = self._image, self._profile
+        if self._turned_by_pillow in _TURNS:
+            image, profile = self.decode(), Profile()
+        elif image.mode in ("RGB", "RGBA"):
+            image.im = Image.core.map_buffer(room, self.size, "raw", 0, (image.mode, 4 * image.width, 1))
+        for top in range(0, image.height, rows):
+            strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+            yield np.asarray(profile.applied(strip).convert("RGBA"))
+
     def reduced_jpeg(self, size: Size) -> NDArray[np.uint8]:
         """The decoder averages blocks itself, and the profile, which costs more than decoding, comes last."""
         block = coarsest(self.size, size)
@@ -86,15 +98,15 @@ class _PillowPicture:
 
 def read_header(path: Path) -> Header:
     """Checks an image as far as that is possible without decoding it."""
-    with warnings.catch_warnings(action="ignore"), _opened(path) as picture:  # Pillow warns of damaged EXIF and of size
+    with warnings.catch_warnings(action="ignore"), opened(path) as picture:  # Pillow warns of damaged EXIF and of size
         return Header(picture.size, picture.orientation, picture.colour_space)
 
 
 def read_image(path: Path, size: Size, orientation: int = 1) -> NDArray[np.uint8]:
     """(height, width, 4) pixels, turned by the EXIF `orientation` given here, whatever the file's own tag says."""
     size = _turned(size, orientation)
-    with _opened(path) as picture:
-        if isinstance(picture, _PillowPicture) and picture.is_colour_jpeg and size != picture.size:
+    with opened(path) as picture:
+        if isinstance(picture, PillowPicture) and picture.is_colour_jpeg and size != picture.size:
             pixels = picture.reduced_jpeg(size)
         else:
             image = picture.decode()
@@ -110,18 +122,18 @@ def _turned(size: Size, orientation: int) -> Size:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Picture]:
+def opened(path: Path, max_pixels: int = MAX_PIXELS, max_bytes: int = MAX_BYTES) -> Iterator[_Picture]:
     """Opens an image by its content, whatever its name, and reports what goes wrong with it inside the block too."""
     if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
         raise RayloomError(f"{path}: {path.suffix[1:].upper()} images are not supported; convert them to EXR or PNG")
-    too_large = f"{path}: has more than {MAX_PIXELS // 10**6} megapixels; reduce the images first"
+    too_large = f"{path}: has more than {max_pixels // 10**6} megapixels; reduce the images first"
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise RayloomError(f"{path}: is larger than {MAX_BYTES >> 20} MiB; reduce or compress the images first")
+        if path.stat().st_size > max_bytes:
+            raise RayloomError(f"{path}: is larger than {max_bytes >> 20} MiB; reduce or compress the images first")
         # Given a name, Pillow maps plain TIFFs into memory, and then scrambles those that have an orientation.
         with path.open("rb") as file:
             picture, decoded_size = _recognised(path, file)
-            if max(math.prod(picture.size), math.prod(decoded_size)) > MAX_PIXELS:
+            if max(math.prod(picture.size), math.prod(decoded_size)) > max_pixels:
                 raise RayloomError(too_large)
             yield picture
     except Image.DecompressionBombError as error:
@@ -154,4 +166,4 @@ def _recognised(path: Path, file: BinaryIO) -> tuple[_Picture, Size]:
     image = Image.open(file, formats=_FORMATS)
     if image.mode in ("I", "F"):
         raise RayloomError(f"{path}: has signed or 32-bit pixels; convert it to EXR, or to 8-bit or 16-bit sRGB")
-    return _PillowPicture(image), image.size
+    return PillowPicture(image), image.size

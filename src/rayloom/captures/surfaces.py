@@ -1,6 +1,8 @@
 """Points on a surface that the user supplies: a mesh, or a point cloud."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,8 @@ from numpy.typing import NDArray
 from rayloom.captures import checks
 from rayloom.errors import RayloomError
 
-SUFFIXES = (".ply", ".obj", ".glb", ".stl", ".off", ".xyz")
+MESH_SUFFIXES = (".ply", ".obj", ".glb", ".stl", ".off")
+SUFFIXES = (*MESH_SUFFIXES, ".xyz")
 
 _SAMPLES = 2_000_000
 _ROW = re.compile(r"^[ \t]*[-+.\d]\S*[ \t,;]+\S.*", re.MULTILINE)
@@ -27,6 +30,19 @@ def read_surface(path: Path) -> NDArray[np.float64]:
     return points
 
 
+def read_mesh(path: Path) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+    """The vertices and the triangles of all of its parts, as they are placed. Every vertex is finite, and in a face."""
+    with checks.reading(path, checks.MAX_DATA_BYTES), _understanding(path):
+        mesh = _joined(_parts(path))
+        if mesh is not None:
+            vertices, faces = np.asarray(mesh.vertices, np.float64), np.asarray(mesh.faces)
+            sound: Any = np.isfinite(vertices).all(1)
+            used, corners = np.unique(faces[sound[faces].all(1)], return_inverse=True)
+    if mesh is None or not len(used):
+        raise RayloomError(f"{path}: has no faces; give a mesh, and not a point cloud")
+    return vertices[used], corners.reshape(-1, 3).astype(np.int32)
+
+
 def _columns(path: Path) -> list[NDArray[np.float64]]:
     """Headers, comments and a count of the points are passed over."""
     rows = _ROW.findall(path.read_text("utf-8-sig", "replace"))
@@ -39,16 +55,37 @@ def _columns(path: Path) -> list[NDArray[np.float64]]:
         ) from error
 
 
-def _shapes(path: Path) -> list[NDArray[np.float64]]:
+@contextmanager
+def _understanding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # each of trimesh's readers fails in its own way
+        raise RayloomError(f"{path}: is damaged ({error!s:.80}); export it again") from error
+
+
+def _parts(path: Path) -> list[Any]:
     import trimesh
 
     with path.open("rb") as file:
-        try:
-            scene = trimesh.load_scene(file, path.suffix[1:].lower(), process=False, skip_materials=True)
-            loaded: list[Any] = scene.dump()
-            shapes = [np.asarray(shape.vertices, np.float64) for shape in loaded]
-            if meshes := [shape for shape in loaded if isinstance(shape, trimesh.Trimesh) and len(shape.faces)]:
-                shapes.append(trimesh.sample.sample_surface(trimesh.util.concatenate(meshes), _SAMPLES, seed=0)[0])
-        except Exception as error:  # each of its readers fails in its own way
-            raise RayloomError(f"{path}: is damaged ({error!s:.80}); export it again") from error
+        return trimesh.load_scene(file, path.suffix[1:].lower(), process=False, skip_materials=True).dump()
+
+
+def _joined(parts: list[Any]) -> Any:
+    """One mesh, or None if there is no face."""
+    import trimesh
+
+    meshes = [trimesh.Trimesh(p.vertices, p.faces, process=False) for p in parts if len(getattr(p, "faces", ()))]
+    return trimesh.util.concatenate(meshes) if meshes else None
+
+
+def _shapes(path: Path) -> list[NDArray[np.float64]]:
+    import trimesh
+
+    with _understanding(path):
+        parts = _parts(path)
+        shapes = [np.asarray(part.vertices, np.float64) for part in parts]
+        if (mesh := _joined(parts)) is not None:
+            shapes.append(trimesh.sample.sample_surface(mesh, _SAMPLES, seed=0)[0])
     return shapes

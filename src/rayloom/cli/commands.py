@@ -12,17 +12,20 @@ import rayloom
 from rayloom.cli.bake import bake
 from rayloom.cli.edit import edit
 from rayloom.cli.export import export
+from rayloom.cli.fit import fit
 from rayloom.cli.options import (
     PATH,
     device_option,
     downscale_option,
     force_option,
     json_option,
+    preset_option,
     report,
     seconds_option,
     settings_option,
-    time_option,
+    steps_option,
 )
+from rayloom.cli.render import render
 from rayloom.cli.view import port_option, view
 from rayloom.progress import log, progress_bars
 
@@ -33,7 +36,7 @@ def commands() -> None:
     """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
 
 
-for command in (bake, edit, export, view):
+for command in (bake, edit, export, fit, render, view):
     commands.add_command(command)
 
 
@@ -56,10 +59,10 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @click.option("-o", "--output", type=PATH, required=True, metavar="MODEL", help="The model file to write.")
 @click.option("--method", default="ngp", show_default=True, metavar="NAME", help="rayloom info lists them.")
 @seconds_option
-@click.option("--steps", type=int, metavar="N", help="Optimise for N steps instead.")
+@steps_option
 @downscale_option
 @click.option("--hold-out", type=int, metavar="K", help="Keep every K-th image for eval, if there is no split.")
-@click.option("--preset", metavar="NAME", help="paper: start from the settings of the method's paper.")
+@preset_option
 @settings_option
 @click.option("--surface", type=PATH, metavar="FILE", help="A mesh or point cloud, for nsvf's first voxels.")
 @click.option("--plot", type=PATH, metavar="FILE.png", help="Plot the samples for each ray, and the PSNR.")
@@ -114,56 +117,6 @@ def evaluate(model: Path, capture: Path, downscale: float, device: str | None, a
     lpips = "" if scores.lpips is None else f"  LPIPS {scores.lpips:.4f}"
     text = f"PSNR {scores.psnr:.2f} dB  SSIM {scores.ssim:.4f}{lpips}  ({scores.views} views)"
     report(dataclasses.asdict(scores), as_json, text)
-
-
-@commands.command()
-@click.argument("model", type=PATH)
-@click.option("--cameras", type=PATH, metavar="FILE", help="A camera file, or another program's camera path.")
-@click.option("--world", type=PATH, metavar="FILE", help="The file that places that path, if it is not near it.")
-@click.option("--orbit", is_flag=True, help="Circle the scene instead.")
-@click.option("--fly", is_flag=True, help="Fly along the capture's own cameras instead.")
-@click.option("--frames", type=int, metavar="N", help="The length of the path.  [default: as suits]")
-@click.option("-o", "--output", type=PATH, required=True, metavar="DIR|FILE.mp4")
-@downscale_option
-@click.option("--background", default="white", show_default=True, metavar="COLOUR", help="Or transparent.")
-@click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal.")
-@click.option("--fps", type=int, metavar="N", help="Of a video.  [default: the path's own, or 30]")
-@time_option
-@device_option
-@force_option
-@json_option
-def render(
-    model: Path,
-    cameras: Path | None,
-    world: Path | None,
-    orbit: bool,
-    fly: bool,
-    fps: int | None,
-    frames: int | None,
-    output: Path,
-    downscale: float,
-    channels: str,
-    device: str | None,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    """Render a model to pictures or a video."""
-    if orbit + fly + (cameras is not None) != 1 or (world and not cameras):
-        raise click.UsageError("Give one of --cameras FILE (with an optional --world FILE), --orbit and --fly.")
-    scene, rate = rayloom.load(model, device=device), 30 if fps is None else fps
-    if cameras:
-        path, rate = rayloom.load_path(cameras, scene, frames=frames, fps=rate, world=world)
-    else:
-        path = (rayloom.orbit if orbit else rayloom.fly_through)(scene, frames)
-    options["fps"] = rate if fps is None else fps
-    path, names = [camera.downscaled(downscale) for camera in path], [name.strip() for name in channels.split(",")]
-    with progress_bars() as progress:
-        result = rayloom.render(scene, path, output, channels=names, progress=progress, **options)
-    report(
-        dataclasses.asdict(result),
-        as_json,
-        f"Wrote {output}: {result.frames} frames, {result.ms_per_frame:.1f} ms each",
-    )
 
 
 @commands.command()

@@ -15,6 +15,19 @@ downscale_option = click.option(
 force_option = click.option("--force", is_flag=True, help="Replace an existing output.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 seconds_option = click.option("--seconds", type=float, metavar="S", help="Optimise for S seconds.  [default: as suits]")
+steps_option = click.option("--steps", type=int, metavar="N", help="Optimise for N steps instead.")
+preset_option = click.option("--preset", metavar="NAME", help="paper: start from the settings of the method's paper.")
+detail_option = click.option(
+    "--detail", type=float, metavar="L", help="The level of detail of an nglod model, from 1 up."
+)
+region_option = click.option(
+    "--region",
+    type=float,
+    nargs=4,
+    metavar="X Y X Y",
+    help="Of a fitted image: left, top, right and bottom, in pixels.",
+)
+size_option = click.option("--size", type=int, nargs=2, metavar="W H", help="Of a fitted image: the size to give it.")
 time_option = click.option("--time", type=float, metavar="T", help="The moment, from 0 to 1, of a scene that moves.")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -130,8 +131,17 @@ class HashGrid:
     """Where each level lies in one (entries, features) table, as in tiny-cuda-nn, and the kernels that use it."""
 
     def __init__(
-        self, dimensions: int, *, levels: int, features: int, log2_entries: int, coarsest: int, finest: int
+        self,
+        dimensions: int,
+        *,
+        levels: int,
+        features: int,
+        log2_entries: int,
+        coarsest: int,
+        finest: int,
+        height: float = 1,
     ) -> None:
+        """No position may exceed `height` in its last coordinate: dense levels have no rows beyond it."""
         if dimensions not in (2, 3) or not (1 <= levels <= 32 and 1 <= features <= 16 and 3 <= log2_entries <= 26):
             raise ValueError(
                 "a hash grid has 2 or 3 dimensions, up to 32 levels and 16 features, and 2^3 to 2^26 entries"
@@ -142,8 +152,9 @@ class HashGrid:
         growth = (finest / coarsest) ** (1 / max(levels - 1, 1))
         self.scales = [round(coarsest * growth**level - 1.0, 4) for level in range(levels)]
         self.sides = [math.ceil(scale) + 1 for scale in self.scales]
-        self.entries = [min(-(-(side**dimensions) // 8) * 8, 2**log2_entries) for side in self.sides]
-        self.dense = sum(side**dimensions <= 2**log2_entries for side in self.sides)
+        vertices = [side ** (dimensions - 1) * min(math.ceil(side * height) + 2, side) for side in self.sides]
+        self.entries = [min(-(-count // 8) * 8, 2**log2_entries) for count in vertices]
+        self.dense = sum(count <= 2**log2_entries for count in vertices)
         self.dimensions, self.features, self.width = dimensions, features, levels * features
         self.shape = (sum(self.entries), features)
         sides = [side if level < self.dense else 0 for level, side in enumerate(self.sides)]
@@ -168,7 +179,7 @@ class HashGrid:
         interpolate(over, self._on(table.device)[0], table, positions, features)
 
     def add_table_gradient(
-        self, batches: list[tuple[int | Tensor, Tensor, Tensor | None, Tensor]], d_table: Tensor
+        self, batches: Sequence[tuple[int | Tensor, Tensor, Tensor | None, Tensor]], d_table: Tensor
     ) -> None:
         """Each batch is (over, positions, points, d_features), with row i of d_features at `positions[points[i]]`."""
         corners, count = self._on(d_table.device)[1], len(self._levels)

@@ -38,8 +38,12 @@ def psnr(a: Tensor, b: Tensor, kept: Tensor | None = None) -> float:
     _check_sizes(a, b, "PSNR", 1)
     if kept is not None:
         a, b = a[kept], b[kept]
-    squared_error = int((a.int() - b.int()).square().sum())
-    return min(10 * math.log10(255**2 * a.numel() / squared_error), MAX_PSNR) if squared_error else MAX_PSNR
+    return psnr_of(int((a.int() - b.int()).square().sum()) / (255**2 * max(a.numel(), 1)))
+
+
+def psnr_of(mean_squared_error: float) -> float:
+    """For values from 0 to 1."""
+    return min(-10 * math.log10(mean_squared_error), MAX_PSNR) if mean_squared_error else MAX_PSNR
 
 
 def ssim(a: Tensor, b: Tensor, kept: Tensor | None = None) -> float:

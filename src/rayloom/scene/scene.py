@@ -205,6 +205,7 @@ def stored_origin(contents: model_file.Contents) -> tuple[Space, History]:
     described = dict(contents.description)
     space = described.pop("space")
     described.pop("checkpoint", None)
+    described.pop("signal", None)
     cameras = [_camera(row) for row in contents.tensors["cameras"].tolist()]
     if "times" in contents.tensors:
         times = model_file.expect(contents.tensors, "times", len(cameras)).tolist()

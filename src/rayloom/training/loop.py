@@ -55,7 +55,7 @@ class Health:
     def check_result(self) -> None:
         """A short run may have gained little, but it cannot be far worse than no training."""
         if self.recent > max(2 * self.untrained, _LARGE_ERROR):
-            raise _diverged("it fits the photographs worse than at the start")
+            raise _diverged("it fits worse than at the start")
 
     @property
     def psnr(self) -> float:
@@ -64,7 +64,7 @@ class Health:
 
 def _diverged(symptom: str) -> DivergedError:
     return DivergedError(
-        f"training diverged ({symptom}) and was not saved; check the poses, or train with a lower rate"
+        f"training diverged ({symptom}) and was not saved; set a lower rate, or check a capture's poses"
     )
 
 

@@ -12,8 +12,10 @@ from rayloom.errors import RayloomError
 from rayloom.geometry.boxes import Box
 from rayloom.progress import log
 from rayloom.scene.scene import Scene
+from rayloom.signals.image import FittedImage
 from rayloom.viewer.server import Server, set_value
 from rayloom.viewer.studio import Studio
+from rayloom.viewer.tiles import ImageViewer
 
 _LONGEST_HOLD = 1.0  # seconds for which a moving camera may hold up training at a time
 _RESTING_SHARE = 0.25  # of training's own time, for the frames of resting cameras
@@ -160,15 +162,18 @@ def view(
     title: str = "Rayloom",
     videos: FilePath = ".",
     block: bool = True,
-) -> Viewer:
+) -> Viewer | ImageViewer:
     """Shows a scene in the browser until Ctrl-C. Without `block` it returns at once, and the caller closes the viewer.
 
-    The other arguments are those of `Viewer`.
+    The other arguments are those of `Viewer`. A fitted image gets a page of its own, which pans and zooms.
     """
-    viewer = Viewer(port=port, host=host, title=title, videos=videos)
+    viewer: Viewer | ImageViewer
     with contextlib.ExitStack() as closing:
-        closing.enter_context(viewer)
-        viewer.show(scene)
+        if isinstance(scene, FittedImage):
+            viewer = closing.enter_context(ImageViewer(scene, port=port, host=host, title=title))
+        else:
+            viewer = closing.enter_context(Viewer(port=port, host=host, title=title, videos=videos))
+            viewer.show(scene)
         if block:
             with contextlib.suppress(KeyboardInterrupt):
                 viewer.wait()

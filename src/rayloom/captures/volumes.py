@@ -1,0 +1,38 @@
+"""Grids of density in NumPy's files."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayloom.captures import checks
+from rayloom.errors import RayloomError
+from rayloom.progress import log
+
+SUFFIXES = (".npy",)
+MAX_VOXELS = 2**30
+
+_MOST_CHANNELS = 4
+
+
+def read_density(path: Path) -> NDArray[np.float32]:
+    """(x, y, z) from 0 to 1, where 1 is the file's highest value."""
+    with checks.reading(path, 8 * MAX_VOXELS + 2**16):
+        try:
+            stored = np.lib.format.open_memmap(path, "r").squeeze()
+        except (ValueError, EOFError) as error:
+            raise RayloomError(f"{path}: is no array of numbers ({error!s:.80}); save it with numpy.save") from error
+        if stored.ndim != 3 or stored.dtype.kind not in "biuf" or min(stored.shape) <= _MOST_CHANNELS:
+            raise RayloomError(
+                f"{path}: holds {stored.dtype} in the shape {stored.shape}; a volume has one real number for each "
+                f"x, y and z, and over {_MOST_CHANNELS} voxels a side. Save a picture as PNG or EXR"
+            )
+        if stored.size > MAX_VOXELS:
+            raise RayloomError(f"{path}: has more than {MAX_VOXELS:,} voxels; reduce it first")
+        highest = np.fmax.reduce(stored, None)
+        if not 0 < highest < np.inf:
+            raise RayloomError(f"{path}: its highest density is {highest}; it must be above zero, and finite")
+        density = np.divide(stored, np.float64(highest), out=np.empty(stored.shape, np.float32))
+    if not density.min() >= 0:
+        log.warning("%s: densities that are negative or NaN are taken as empty", path)
+    return np.fmax(density, 0, out=density)

@@ -1,0 +1,1 @@
+"""The same encodings, fitted to images, distance fields and volumes."""
