@@ -17,11 +17,14 @@ Row = dict[str, str]
 
 # Runs a command, and adds its own peak memory to the JSON that it prints.
 _MEASURED = """
-import json, resource, sys
+import json, re, sys
 from rayloom.cli.main import run
 status = run(sys.argv[1:])
 import torch
-used = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 1024 * resource.getrusage(0).ru_maxrss
+if torch.cuda.is_initialized():
+    used = torch.cuda.max_memory_reserved()
+else:  # unlike getrusage's, this peak is not inherited from the parent
+    used = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 print(json.dumps({"gigabytes": used / 1e9}))
 sys.exit(status)
 """
@@ -43,6 +46,9 @@ class Bench:
             sys.exit(done.stderr)
         result, memory = map(json.loads, done.stdout.splitlines())
         return result | memory | {"wall": time.perf_counter() - began}
+
+    def seconds(self, on_cpu: float, on_gpu: float) -> float:
+        return self.options.seconds[0] if self.options.seconds else on_gpu if self.gpu else on_cpu
 
     def train(self, capture: Path, *options: object) -> dict[str, Any]:
         return self.command("train", capture, "-o", self.model, "--force", "--hold-out", 8, *options)

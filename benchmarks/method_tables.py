@@ -30,10 +30,6 @@ def _capture(bench: Bench, path: Path) -> rayloom.Capture:
     return rayloom.load_capture(path).downscaled(bench.options.downscale).holding_out(8)
 
 
-def _seconds(bench: Bench, on_cpu: float, on_gpu: float) -> float:
-    return bench.options.seconds[0] if bench.options.seconds else on_gpu if bench.gpu else on_cpu
-
-
 def _some_cameras(capture: rayloom.Capture) -> list[rayloom.Camera]:
     return [view.camera for view in capture.held_out[:: -(-len(capture.held_out) // _TIMED_VIEWS)]]
 
@@ -57,7 +53,7 @@ def _never_ending_early(bench: Bench, scene: rayloom.Scene) -> rayloom.Scene:
 def methods(bench: Bench) -> Iterator[Row]:
     """The methods at equal time"""
     for path, method in itertools.product(bench.captures, bench.options.method or METHODS):
-        seconds, size = _seconds(bench, 120, 180), ("--downscale", bench.options.downscale)
+        seconds, size = bench.seconds(120, 180), ("--downscale", bench.options.downscale)
         bench.train(path, "--method", method, "--seconds", seconds, *size)
         scores, scene = bench.command("eval", bench.model, path, *size), rayloom.load(bench.model, device=bench.device)
         yield {
@@ -73,7 +69,7 @@ def methods(bench: Bench) -> Iterator[Row]:
 
 def networks(bench: Bench) -> Iterator[Row]:
     """At equal network sizes"""
-    capture, seconds = _capture(bench, bench.captures[0]), _seconds(bench, 120, 180)
+    capture, seconds = _capture(bench, bench.captures[0]), bench.seconds(120, 180)
 
     def row(name: str, scene: rayloom.Scene, spent: float | None = None) -> Row:
         return {
@@ -128,7 +124,7 @@ def foreground(bench: Bench) -> Iterator[Row]:
     from matplotlib.figure import Figure
 
     capture = _capture(bench, bench.captures[0])
-    scene = rayloom.train(capture, method="nsvf", seconds=_seconds(bench, 30, 15), device=bench.device)
+    scene = rayloom.train(capture, method="nsvf", seconds=bench.seconds(30, 15), device=bench.device)
     scenes, points = {"Early termination": scene, "None": _never_ending_early(bench, scene)}, []
     for zoom in _ZOOMS:
         cameras = [dataclasses.replace(each, fx=zoom * each.fx, fy=zoom * each.fy) for each in _some_cameras(capture)]
@@ -150,6 +146,6 @@ def motion(bench: Bench) -> Iterator[Row]:
     """A generated scene that moves"""
     capture = write_capture("juggler", bench.scratch / "juggler", size=200, views=200, test_views=20).source
     for name, options in (("`nsvf`", ("--method", "nsvf")), ("`ngp`, which ignores time", ())):
-        trained = bench.train(capture, "--seconds", _seconds(bench, 60, 15), *options)
+        trained = bench.train(capture, "--seconds", bench.seconds(60, 15), *options)
         scores = bench.command("eval", bench.model, capture)
         yield {"Method": name, "Budget": f"{trained['seconds']:.0f} s", "PSNR": f"{scores['psnr']:.2f}"}

@@ -29,6 +29,10 @@ TABLES = {  # each is imported only when it is asked for, since some need the ex
     "pages": "baking_tables:pages",
     "meshes": "mesh_table:meshes",
     "viewer": "viewer_table:viewer",
+    "signals": "signal_tables:signals",
+    "hash-sizes": "signal_tables:hash_sizes",
+    "gigapixel": "signal_tables:gigapixel",
+    "radiance-cache": "signal_tables:radiance_cache",
 }
 
 
@@ -36,9 +40,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Prints Rayloom's benchmark tables.")
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--capture", type=Path, action="append", help="generated scenes by default")
+    parser.add_argument("--signal", type=Path, action="append", help="to fit; a generated image and mesh by default")
     parser.add_argument("--seconds", type=float, action="append", help="budgets, in place of a table's own")
-    parser.add_argument("--downscale", type=float, default=1, help="for the faults table, and those of the methods")
-    parser.add_argument("--method", action="append", help="for the methods table; all by default")
+    parser.add_argument("--downscale", type=float, default=1, help="for faults, gigapixel and the methods' tables")
+    parser.add_argument("--method", action="append", help="for the methods or signals table; all by default")
     parser.add_argument("--plots", type=Path, default=Path("plots"), help="the folder that gets them")
     parser.add_argument("--form", action="append", help="for the baking table; all by default")
     parser.add_argument("--device")

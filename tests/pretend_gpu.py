@@ -16,6 +16,7 @@ from rayloom.baked import tuning
 from rayloom.compute import cuda, devices, threads
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp import choice, tensor_cores, vector_units
+from rayloom.signals import shape_source, sphere_tracing
 from rayloom.volume import sampling
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -103,5 +104,7 @@ def pretend_gpu():
         patch.setattr(torch, "Generator", _Generator)
         patch.setattr(sampling, "_GPU_ROOM", (2**14, 2**18))
         patch.setattr(tuning, "_GPU_RAYS", 2**12)
+        patch.setattr(sphere_tracing, "_GPU_RAYS", 2**12)
+        patch.setattr(shape_source, "_SCORED_POINTS", 2**14)
         with _Marks():
             yield captured

@@ -9,6 +9,9 @@ import pytest
 
 import rayloom
 from rayloom.api.models import METHODS, find_method
+from rayloom.api.signals import SIGNAL_METHODS, find_signal_method
+from rayloom.signals.cloud_source import VolumeSettings
+from rayloom.signals.shape_source import ShapeSettings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,3 +46,9 @@ def test_every_setting_is_documented(method):
     assert [
         each.name for each in dataclasses.fields(find_method(method).settings) if f"`{each.name}`" not in text
     ] == []
+
+
+def test_every_setting_of_fit_is_documented():
+    text = (ROOT / "docs" / "fitting.md").read_text()
+    kinds = [ShapeSettings, VolumeSettings, *(find_signal_method(name).settings for name in SIGNAL_METHODS)]
+    assert [each.name for kind in kinds for each in dataclasses.fields(kind) if f"`{each.name}`" not in text] == []

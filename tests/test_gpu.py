@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from pretend_gpu import GPU, pretend_gpu
 
 import rayloom
@@ -19,6 +20,7 @@ from rayloom.compute.mlp.torch_products import TorchProductEvaluator
 from rayloom.geometry.rays import pixels_of
 from rayloom.methods import ngp
 from rayloom.synthetic.scenes import photograph
+from rayloom.synthetic.signals import cloud, land_map
 from rayloom.volume.voxel_view import VoxelView
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -77,6 +79,30 @@ def rehearse_methods(still_life, juggler, folder):
             assert each.render(capture.cameras[0].downscaled(8), normals=True).rgb.device == GPU
 
 
+def signal_files(folder):
+    Image.fromarray(land_map(96, 64)).save(folder / "a.png")
+    np.save(folder / "a.npy", cloud(16))
+    (folder / "a.off").write_text("OFF\n4 4 0\n1 1 1\n1 -1 -1\n-1 1 -1\n-1 -1 1\n3 0 1 2\n3 0 3 1\n3 0 2 3\n3 1 3 2\n")
+    return folder / "a.png", folder / "a.off", folder / "a.npy"
+
+
+def rehearse_fitting(folder):
+    image, mesh, volume = signal_files(folder)
+    for path, method, settings in (
+        (image, "hash", {}),
+        (image, "frequency", {"layers": 1}),
+        (mesh, "nglod", {"queries": 2000, "levels": 3}),
+        (volume, "acorn", {"blocks": 64, "grid": 3}),
+    ):
+        options = {"steps": 40, "settings": {"batch": 2**10} | settings, "output": folder / "fitted", "force": True}
+        rayloom.fit(path, method=method, **options)
+        scene = rayloom.load(folder / "fitted", detail=2.5 if method == "nglod" else None)
+        assert scene.render(scene.history.cameras[0].downscaled(16), normals=True).rgb.device == GPU
+        if path != volume:
+            options = {"resolution": 32} if path == mesh else {}
+            rayloom.export(scene, folder / ("b.ply" if path == mesh else "b.exr"), force=True, **options)
+
+
 @pytest.fixture(scope="module")
 def rehearsal(still_life, landscape, juggler, tmp_path_factory):
     """Trains, stops, resumes and renders on a pretended GPU."""
@@ -99,6 +125,7 @@ def rehearsal(still_life, landscape, juggler, tmp_path_factory):
             rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
         rehearse_baking(scene, outdoors, still_life, output.parent)
         rehearse_methods(still_life, juggler, output.parent)
+        rehearse_fitting(output.parent)
         rayloom.export(scene, output.with_name("a.glb"), resolution=32, texture=True, texture_size=256)
     return output, scores, graphs_in_training
 
@@ -160,3 +187,18 @@ def test_both_devices_train_alike_and_the_gpus_model_opens_on_the_cpu(trained, s
     assert on_gpu == pytest.approx(
         rayloom.evaluate(rayloom.load(tmp_path / "a", device="cpu"), still_life).psnr, abs=0.05
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", ["hash", "frequency", "nglod", "acorn"])
+def test_both_devices_fit_alike_and_the_gpus_model_opens_on_the_cpu(method, tmp_path):
+    for path in signal_files(tmp_path)[method == "nglod" :]:
+        on_cpu = rayloom.fit(path, method=method, steps=500, device="cpu")
+        options = {"settings": on_cpu.history.settings, "output": tmp_path / "a", "force": True}
+        on_gpu, camera = (
+            rayloom.fit(path, method=method, steps=500, device="cuda", **options),
+            on_cpu.history.cameras[0],
+        )
+        assert on_gpu.score == pytest.approx(on_cpu.score, rel=0.08)
+        opened = rayloom.load(tmp_path / "a", device="cpu")
+        assert (opened.render(camera).rgb - on_gpu.render(camera).rgb.cpu()).abs().mean() < 3e-3
