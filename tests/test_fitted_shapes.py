@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -150,6 +151,7 @@ def _flipped(mesh, share):
         ("mixed.stl", lambda mesh: _flipped(mesh, 0.5)),
         ("two-sided.obj", lambda mesh: mesh + _flipped(mesh, 1)),
         ("buried part.obj", lambda mesh: mesh + ball(0.5, subdivisions=1)),
+        ("ground.ply", lambda mesh: mesh + trimesh.Trimesh([[-9, -2, -9], [9, -2, -9], [0, -2, 9]], [[0, 1, 2]])),
         ("holes.obj", lambda mesh: mesh.submesh([np.arange(len(mesh.faces)) % 23 > 0])[0]),
     ],
 )
@@ -158,6 +160,50 @@ def test_a_mesh_as_people_save_it_is_the_same_solid(tmp_path, name, spoil):
     radii = np.r_[np.linspace(0, 0.9, 150), np.linspace(1.1, 1.5, 50)]
     points = source.space.normalise(radii[:, None] * directions(200)).astype(np.float32)
     assert source.solid.measure(points)[0] * source.space.radius == pytest.approx(radii - 1, abs=0.02)
+
+
+@pytest.mark.parametrize("share", [0, 1], ids=["plain", "one inside out"])
+def test_overlapping_parts_are_one_solid(tmp_path, share):
+    box = trimesh.creation.box((2, 2, 2))
+    source = ShapeSource(
+        saved(box + _flipped(trimesh.creation.box((1, 1, 1)).apply_translation((1, 0, 0)), share), tmp_path / "a.ply"),
+        CPU,
+    )
+    points = source.space.normalise(np.array([[0.5, 0, 0], [0.8, 0, 0], [1, 0, 0], [1.2, 0.7, 0]])).astype(np.float32)
+    assert source.solid.measure(points)[0] * source.space.radius == pytest.approx([-0.707, -0.539, -0.5, 0.2], abs=0.01)
+
+
+_NOTCHED = """# a prism on a concave polygon, whose fan of triangles spans the notch
+v 0 0 0\nv 3 0 0\nv 3 3 0\nv 2 3 0\nv 2 1 0\nv 1 1 0\nv 1 3 0\nv 0 3 0
+v 0 0 1\nv 3 0 1\nv 3 3 1\nv 2 3 1\nv 2 1 1\nv 1 1 1\nv 1 3 1\nv 0 3 1
+f 8 7 6 5 4 3 2 1\nf 9 10 11 12 13 14 15 16
+""" + "".join(f"f {n + 1} {(n + 1) % 8 + 1} {(n + 1) % 8 + 9} {n + 9}\n" for n in range(8))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text,
+        lambda text: "\ufeff" + text.partition("\n")[2].replace("\n", "\r\n"),
+        lambda text: text.replace(" ", "\t").replace("\nv", "\n  v").replace("f\t8", "f \\\n8"),
+        lambda text: (
+            re.sub(r"(?m)^f.*", lambda f: re.sub(r"\d+", lambda n: f"{int(n[0]) - 17}//1", f[0]), text) + "v 9 9 9"
+        ),
+    ],
+    ids=["plain", "Notepad's", "indented", "relative"],
+)
+def test_an_obj_as_people_save_it(tmp_path, change):
+    (tmp_path / "a.obj").write_bytes(change(_NOTCHED).encode())
+    source = ShapeSource(tmp_path / "a.obj", CPU)
+    points = source.space.normalise(np.array([[1.5, 2, 1], [0.5, 2, 0.5], [2.5, 2, 1.2]])).astype(np.float32)
+    assert source.solid.measure(points)[0] * source.space.radius == pytest.approx([0.5, -0.5, 0.2], abs=0.01)
+
+
+def test_an_open_bottom_is_closed_flat(tmp_path):
+    box = trimesh.creation.box((2, 2, 2))
+    source = ShapeSource(saved(box.submesh([box.face_normals[:, 1] > -1])[0], tmp_path / "a.ply"), CPU)
+    points = source.space.normalise(np.array([[0, -0.9, 0], [0.3, -1.04, 0.2]])).astype(np.float32)
+    assert source.solid.measure(points)[0] * source.space.radius == pytest.approx([-0.1, 0.04], abs=0.01)
 
 
 def test_a_hollow_stays_hollow(tmp_path):
@@ -243,8 +289,10 @@ def test_the_commands_and_the_viewer(knobbly, octree, tmp_path, capsys):
     [
         ("fit points.ply -o a", "has no faces"),
         ("fit sheet.obj -o a --steps 1", "encloses nothing"),
-        ("fit line.obj -o a", "no face with an area"),
+        ("fit line.obj -o a", "encloses nothing"),
         ("fit broken.obj -o a", "is damaged"),
+        ("info sheet.obj", "rayloom fit makes a model of this mesh"),
+        ("eval model .", "a fitted mesh has no photographs"),
         ("render model -o a", "Give one of --cameras"),
         ("render model -o a --orbit --size 5 5", "only to a fitted image"),
         ("render model -o a --orbit --detail 6", "choose from 1 to 5"),

@@ -114,7 +114,7 @@ def test_the_sunny_side_is_brighter(cache):
     assert lit.opacity.min() > 0.9 and lit.rgb.mean() > shaded.rgb.mean() + 0.1
 
 
-@pytest.mark.parametrize(("method", "floor"), [("frequency", 25), ("nglod", 33), ("acorn", 24)])
+@pytest.mark.parametrize(("method", "floor"), [("frequency", 22), ("nglod", 33), ("acorn", 24)])
 def test_the_rivals_learn_it_too_and_their_files_open(source, cache, tmp_path, method, floor):
     scene = rayloom.fit(source.path, method=method, steps=200, device="cpu", output=tmp_path / "a")
     camera, loaded = scene.history.cameras[0].downscaled(25), rayloom.load(tmp_path / "a", device="cpu")

@@ -149,12 +149,15 @@ def test_a_file_that_does_not_fit_together_is_refused(acorn, tmp_path, damage):
         rayloom.load(path)
 
 
-def test_ctrl_c_saves_what_there_is(half_plain, tmp_path):
+def test_ctrl_c_saves_what_there_is_but_replaces_nothing(half_plain, tmp_path):
     def stop(status):
         if status.task == "training" and status.figures["steps"] > 50:
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(rayloom.Interrupted):
         rayloom.fit(half_plain, steps=10**6, settings={"log2_entries": 12}, output=tmp_path / "a", progress=stop)
-    saved = rayloom.load(tmp_path / "a")
+    saved, before = rayloom.load(tmp_path / "a"), (tmp_path / "a").read_bytes()
+    with pytest.raises(rayloom.Interrupted):
+        rayloom.fit(half_plain, steps=10**4, output=tmp_path / "a", force=True, progress=stop)
+    assert (tmp_path / "a").read_bytes() == before
     assert not saved.history.finished and float(saved.decode()[:, 128:].mean()) == pytest.approx(90 / 255, abs=0.02)

@@ -16,6 +16,7 @@ from rayloom.errors import RayloomError
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene import metrics
 from rayloom.scene.scene import Scene
+from rayloom.signals.fitted import Fitted, named
 
 _SAME_POSE = 1e-5  # of the scene's radius: a camera file may have been written again, with fewer digits
 
@@ -54,6 +55,8 @@ def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1,
 
     Masked pixels are left out.
     """
+    if isinstance(scene, Fitted):
+        raise RayloomError(f"{named(scene)} has no photographs to be scored on; rayloom info gives its score")
     if not isinstance(capture, Capture):
         capture = reopen_capture(capture, scene.history.cameras)
         for note in capture.notes:

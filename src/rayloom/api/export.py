@@ -211,8 +211,9 @@ def export(
     chosen = FORMATS[path.suffix.lower()]
     for name in options:
         if name not in chosen.options:
-            others = " or ".join(suffix for suffix, each in FORMATS.items() if name in each.options)
-            raise RayloomError(f"{path}: {_flag(name)} does not apply to this format; leave it out, or write {others}")
+            others = " or ".join(suffix for suffix in suffixes if name in FORMATS[suffix].options)
+            remedy = f"leave it out, or write {others}" if others else "leave it out"
+            raise RayloomError(f"{path}: {_flag(name)} does not apply to this format; {remedy}")
     for file in (path, *(chosen.texture_files(path) if texture else ())):
         check_free(file, force=force)
         if file.is_dir():

@@ -51,7 +51,7 @@ def fit(
 
     Raises:
         RayloomError: for bad input; `DivergedError`, if training fails.
-        Interrupted: after Ctrl-C.
+        Interrupted: after Ctrl-C. An unfinished scene is saved, but does not replace a file.
     """
     reader, where, seed = find_source(Path(path)), choose_device(device), checked_seed(seed)
     chosen, budget = find_signal_method(method, reader.kind), checked_budget(seconds, steps)
@@ -82,7 +82,7 @@ def fit(
             scene.history.seconds += sampling
             scene.score = source.score(scene) if scene.history.finished else {}
             scene.contents()  # raises if a value is not finite
-            if output is not None:
+            if output is not None and (scene.history.finished or not Path(output).exists()):
                 scene.save(output)
     if not scene.history.finished:
         raise Interrupted(scene)

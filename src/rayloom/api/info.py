@@ -9,9 +9,11 @@ import torch
 
 from rayloom.api.capture_info import describe_capture, describe_space
 from rayloom.api.models import FORMS, METHODS, FilePath, find_form, find_method, load
-from rayloom.api.signals import SIGNAL_METHODS, find_signal_method
+from rayloom.api.signals import SIGNAL_METHODS, SIGNALS, find_signal_method
 from rayloom.captures.load import may_be_capture
+from rayloom.captures.volumes import is_grid
 from rayloom.compute import cache, devices
+from rayloom.errors import RayloomError
 from rayloom.signals.fitted import Fitted
 
 _PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "pycolmap", "av", "viser", "lpips")
@@ -21,6 +23,10 @@ def info(path: FilePath | None = None) -> dict[str, Any]:
     """Describes a capture or a model; with no path, the devices, versions and methods. The result is valid JSON."""
     if path is None:
         return _installation()
+    if Path(path).is_file():
+        for kind, signal in SIGNALS.items():
+            if Path(path).suffix.lower() in signal.suffixes and (kind != "volume" or is_grid(Path(path))):
+                raise RayloomError(f"{path}: is no capture or model; rayloom fit makes a model of this {kind}")
     return describe_capture(Path(path)) if may_be_capture(Path(path)) else _model(Path(path))
 
 

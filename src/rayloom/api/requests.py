@@ -11,7 +11,7 @@ from rayloom.training.stages import MAX_SEED, Budget
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C ended training early. `scene` is usable, and was saved if there is an output."""
+    """Ctrl-C ended training early. `scene` is usable."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)

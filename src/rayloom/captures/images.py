@@ -146,7 +146,7 @@ def opened(path: Path, max_pixels: int = MAX_PIXELS, max_bytes: int = MAX_BYTES)
     except (OSError, EOFError, SyntaxError, ValueError, TypeError, KeyError, RuntimeError) as error:  # from decoders
         if isinstance(error, OSError) and error.strerror:
             raise RayloomError(f"{path}: cannot be read ({error.strerror}); check the file") from error
-        raise RayloomError(f"{path}: is truncated or damaged; copy it again, or delete it to skip it") from error
+        raise RayloomError(f"{path}: is truncated or damaged; copy it again, or leave it out") from error
 
 
 def _recognised(path: Path, file: BinaryIO) -> tuple[_Picture, Size]:

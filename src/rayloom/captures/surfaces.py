@@ -1,5 +1,7 @@
 """Points on a surface that the user supplies: a mesh, or a point cloud."""
 
+import array
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +41,7 @@ def read_mesh(path: Path) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
             sound: Any = np.isfinite(vertices).all(1)
             used, corners = np.unique(faces[sound[faces].all(1)], return_inverse=True)
     if mesh is None or not len(used):
-        raise RayloomError(f"{path}: has no faces; give a mesh, and not a point cloud")
+        raise RayloomError(f"{path}: has no faces, as a point cloud or a cut-off file has none; give a whole mesh")
     return vertices[used], corners.reshape(-1, 3).astype(np.int32)
 
 
@@ -65,9 +67,30 @@ def _understanding(path: Path) -> Iterator[None]:
         raise RayloomError(f"{path}: is damaged ({error!s:.80}); export it again") from error
 
 
+def _wavefront(path: Path) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """trimesh counts negative indices from the file's end and not from their own line, and skips indented lines."""
+    vertices, corners = array.array("d"), array.array("q")
+    for line in path.read_text("utf-8-sig", "replace").replace("\\\n", " ").split("\n"):
+        match line.partition("#")[0].split():
+            case ["v", *numbers]:
+                x, y, z = map(float, numbers[:3])
+                vertices.extend((x, y, z))
+            case ["f", *names]:
+                indices = (int(name.partition("/")[0]) for name in names)
+                first, *others = (index - 1 if index >= 0 else len(vertices) // 3 + index for index in indices)
+                for second, third in itertools.pairwise(others):
+                    corners.extend((first, second, third))
+    faces = np.array(corners).reshape(-1, 3)
+    if len(faces) and not 0 <= faces.min() <= faces.max() < len(vertices) // 3:
+        raise ValueError("a face names a vertex that is not there")
+    return np.array(vertices).reshape(-1, 3), faces
+
+
 def _parts(path: Path) -> list[Any]:
     import trimesh
 
+    if path.suffix.lower() == ".obj":
+        return [trimesh.Trimesh(*_wavefront(path), process=False)]
     with path.open("rb") as file:
         return trimesh.load_scene(file, path.suffix[1:].lower(), process=False, skip_materials=True).dump()
 

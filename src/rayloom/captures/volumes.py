@@ -1,5 +1,6 @@
 """Grids of density in NumPy's files."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,13 @@ SUFFIXES = (".npy",)
 MAX_VOXELS = 2**30
 
 _MOST_CHANNELS = 4
+
+
+def is_grid(path: Path) -> bool:
+    """LLFF's cameras have the same suffix, and two dimensions."""
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return np.lib.format.open_memmap(path, "r").ndim > 2
+    return False
 
 
 def read_density(path: Path) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """One image of any size, in the fewest bytes: a gigapixel is decoded into the array that keeps it."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ SUFFIXES = (*images.SUFFIXES, ".hdr")
 MAX_PIXELS, MAX_BYTES = 2 * 10**9, 16 * 2**30
 
 _STRIP_PIXELS = 2**20
+_ROW_ORDER = re.compile(rb"\n([-+][XY]) +\d+ +([-+][XY]) +\d+")
 
 
 class WholeImage(NamedTuple):
@@ -77,10 +79,16 @@ def _radiance(path: Path) -> WholeImage:
     import av
 
     try:
-        with path.open("rb") as file, av.open(file, "r", format="hdr_pipe") as container:
-            light: Any = next(container.decode(video=0)).to_ndarray()
+        with path.open("rb") as file:
+            order = _ROW_ORDER.search(file.read(2**16))
+            file.seek(0)
+            with av.open(file, "r", format="hdr_pipe") as container:
+                light: Any = next(container.decode(video=0)).to_ndarray()
     except (av.FFmpegError, StopIteration, IndexError) as error:
         raise RayloomError(f"{path}: is no readable Radiance picture; save it again, or as EXR") from error
+
+    if order is None or order[1] != b"-Y" or order[2] != b"+X":  # the decoder ignores it
+        raise RayloomError(f"{path}: is stored mirrored or turned; save it again, or as EXR")
 
     def strips() -> Iterator[NDArray[np.float32]]:
         for top in range(0, len(light), rows := _rows(light.shape[1])):

@@ -1,5 +1,6 @@
 """The command that fits an image, a mesh or a volume."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,13 @@ from rayloom.progress import log, progress_bars
 @json_option
 def fit(path: Path, output: Path, as_json: bool, **options: Any) -> None:
     """Fit an image, the distance to a mesh, or the light in a density grid (.npy)."""
-    began = time.perf_counter()
+    began, existed = time.perf_counter(), os.path.exists(output)  # noqa: PTH110, as Path.exists can raise
     try:
         with progress_bars() as progress:
             scene = rayloom.fit(path, output=output, progress=progress, **options)
     except rayloom.Interrupted as stop:
-        log.warning("stopped after %d steps and saved %s", stop.scene.history.steps, output)
+        outcome = "kept the earlier" if existed else "saved"
+        log.warning("stopped after %d steps and %s %s", stop.scene.history.steps, outcome, output)
         raise
     result = {**scene.score, "parameters": scene.regressor.size, "steps": scene.history.steps}
     result |= {"seconds": scene.history.seconds, "total_seconds": time.perf_counter() - began}

@@ -19,6 +19,7 @@ from rayloom.geometry.boxes import Box
 from rayloom.geometry.gaze import up_direction
 from rayloom.geometry.rays import camera_rays
 from rayloom.scene.scene import Scene
+from rayloom.signals.fitted import named
 from rayloom.volume.volume_scene import VolumeScene
 
 _LARGEST = 1e12
@@ -75,7 +76,7 @@ class Edit:
         if not isinstance(scene, Scene):
             raise RayloomError(f"{scene!r:.60} is no scene; open a model with rayloom.load")
         if not isinstance(scene, VolumeScene):
-            raise RayloomError(f"a scene of the method {scene.history.method} has no field to edit; train one with ngp")
+            raise RayloomError(f"{named(scene)} has no field to edit; train a scene with ngp")
         if scene.moves:
             raise RayloomError("a scene that moves cannot be edited whole; take one moment, with scene.at(time)")
         self._sources: Sequence[Source] = scene.sources if isinstance(scene, EditedScene) else [Source(scene)]

@@ -42,7 +42,7 @@ def understanding(path: Path) -> Iterator[None]:
     """Turns a failure to make sense of the file's contents into one line."""
     try:
         yield
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, OverflowError) as error:
         cause = " ".join(str(error).split())
         raise RayloomError(f"{path}: is damaged, or not a Rayloom file ({cause}); copy or train it again") from error
     except OSError as error:

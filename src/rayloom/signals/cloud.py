@@ -13,7 +13,7 @@ from rayloom.geometry.space import Space
 from rayloom.scene import model_file
 from rayloom.scene.protocols import Pixels, Samples, Shading
 from rayloom.scene.scene import History
-from rayloom.signals.fitted import Fitted, Restorer, cameras_around
+from rayloom.signals.fitted import Fitted, Restorer
 from rayloom.signals.regression import Domain, Regressor
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.occupancy import MAX_RESOLUTION
@@ -102,7 +102,6 @@ class FittedVolume(Fitted, VolumeScene[CacheField, Marcher]):
         marcher = Marcher(light, space, regressor.device, resolution=MAX_RESOLUTION // 4, step=step)
         super().__init__(CacheField(regressor, extinction, linear=False), marcher, space, history, regressor.device)
         self.regressor, self.shape = regressor, shape
-        history.cameras = cameras_around(space, up=2)
 
     @classmethod
     def restore(cls, contents: model_file.Contents, space: Space, history: History, regressor: Restorer) -> Self:

@@ -17,6 +17,7 @@ from rayloom.scene.metrics import psnr_of
 from rayloom.scene.protocols import Pixels
 from rayloom.scene.scene import History
 from rayloom.signals.cloud import DOMAIN, FittedVolume, developed
+from rayloom.signals.fitted import cameras_around
 from rayloom.signals.fitting import Batch, FitJob, Source, stratified
 from rayloom.signals.grids import trilinear
 from rayloom.signals.path_tracing import VERTICES, Dice, Lighting, Medium, path_traced, scatter_from
@@ -111,6 +112,8 @@ class VolumeSource(Source):
     def scene(self, regressor: Regressor, history: History) -> FittedVolume:
         scene = FittedVolume(regressor, tuple(self.density.shape), history)
         scene.sampler.occupancy.assign(self._occupied[None])
+        reach = ((self._occupied.nonzero() + 0.5) * (2 / _SIDE) - 1).norm(dim=1).max() + 2 / _SIDE
+        history.cameras = cameras_around(scene.space, 2, float(reach))
         return scene
 
     def path_traced(self, rays: Rays, paths: int, seed: int = 0) -> Pixels:

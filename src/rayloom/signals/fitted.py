@@ -16,7 +16,7 @@ from rayloom.scene.scene import History, Scene
 from rayloom.signals.regression import Domain, Regressor
 
 _ELEVATIONS, _AZIMUTHS = (20, -15, 50), 16
-_DISTANCE, _SIZE, _FOCAL = 4.0, 800, 1200.0
+_DISTANCE, _SIZE, _FOCAL = 3.25, 800, 1200.0
 
 Restorer = Callable[[Domain], Regressor]
 
@@ -66,12 +66,12 @@ def level_axes(up: int) -> np.ndarray:
     return np.array([right, np.cross(upwards, right), upwards])
 
 
-def cameras_around(space: Space, up: int) -> list[Camera]:
-    """They stand in for a capture's, for orbits, the viewer and baking."""
+def cameras_around(space: Space, up: int, reach: float) -> list[Camera]:
+    """They stand in for a capture's, for orbits, the viewer and baking. Each sees all within `reach` of the middle."""
     axes, cameras = level_axes(up), []
     for elevation in map(math.radians, _ELEVATIONS):
         for azimuth in np.linspace(0, 2 * math.pi, _AZIMUTHS, endpoint=False):
             way = np.array([math.sin(azimuth), -math.cos(azimuth), math.tan(elevation)]) * math.cos(elevation)
-            eye = space.centre + _DISTANCE * space.radius * way @ axes
+            eye = space.centre + _DISTANCE * reach * space.radius * way @ axes
             cameras.append(Camera.looking_at(eye, space.centre, up=axes[2], width=_SIZE, height=_SIZE, focal=_FOCAL))
     return cameras

@@ -15,7 +15,7 @@ from rayloom.geometry.space import Space
 from rayloom.scene import model_file
 from rayloom.scene.protocols import Pixels
 from rayloom.scene.scene import History
-from rayloom.signals.fitted import Fitted, Restorer, cameras_around, level_axes
+from rayloom.signals.fitted import Fitted, Restorer, level_axes
 from rayloom.signals.grids import ScalarGrid
 from rayloom.signals.regression import Domain, Regressor
 from rayloom.signals.sphere_tracing import UNIT, Guide, SphereTracer
@@ -57,7 +57,6 @@ class FittedShape(Fitted):
     def __init__(self, regressor: Regressor, inside: Tensor | None, up: int, space: Space, history: History) -> None:
         super().__init__(space, history, regressor.device)
         self.regressor, self.inside, self.up = regressor, inside, up
-        history.cameras = cameras_around(space, up)
         self._guided: tuple[Regressor, int, Guide] | None = None
         self._tracer: SphereTracer | None = None
         self._turn = threading.Lock()

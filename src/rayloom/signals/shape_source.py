@@ -16,6 +16,7 @@ from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
 from rayloom.progress import log
 from rayloom.scene.scene import History
+from rayloom.signals.fitted import cameras_around
 from rayloom.signals.fitting import GROUP, Batch, FitJob, Source, stratified
 from rayloom.signals.grids import ScalarGrid, trilinear
 from rayloom.signals.regression import Regressor
@@ -83,6 +84,11 @@ def relative_loss(value: Vector, target: Vector) -> tuple[Vector, Vector]:
     return weight * absolute(error), weight * clamp(error / _LOSS_ROUNDING, -1.0, 1.0)
 
 
+def _cube_around(points: np.ndarray) -> Space:
+    low, high = points.min(0), points.max(0)
+    return Space(tuple(((low + high) / 2).tolist()), float(_MARGIN * (high - low).max() / 2) or 1.0)
+
+
 class ShapeSource(Source):
     kind, settings, loss = "mesh", ShapeSettings, relative_loss
     domain, resolution = DOMAIN, 2048
@@ -95,11 +101,20 @@ class ShapeSource(Source):
             raise RayloomError(f"{path}: needs the package {error.name}; install it with pip") from error
 
         vertices, faces = read_mesh(path)
-        low, high = vertices.min(0), vertices.max(0)
-        self.space = Space(tuple(((low + high) / 2).tolist()), float(_MARGIN * (high - low).max() / 2) or 1.0)
-        if (solid := Solid.mended(self.space.normalise(vertices).astype(np.float32), faces)) is None:
-            raise RayloomError(f"{path}: has no face with an area; export it again as a mesh")
-        self.solid = solid
+        whole = _cube_around(vertices)
+        solid = Solid(whole.normalise(vertices).astype(np.float32), faces)
+        if not len(solid.skin):
+            raise self._no_inside()
+        inner = _cube_around(solid.skin.reshape(-1, 3))  # without stray faces, or a sheet for the ground
+        solid.rescale(np.array(inner.centre, np.float32), inner.radius)
+        solid.close_holes()
+        centre = np.add(whole.centre, np.multiply(inner.centre, whole.radius))
+        self.solid, self.space = solid, Space(tuple(centre.tolist()), inner.radius * whole.radius)
+
+    def _no_inside(self) -> RayloomError:
+        return RayloomError(
+            f"{self.path}: encloses nothing, or too little for its extent; thicken a sheet, or remove far parts"
+        )
 
     def defaults(self, job: FitJob) -> dict[str, float]:
         seconds = job.samples / devices.sample_rate(self.device)
@@ -119,7 +134,7 @@ class ShapeSource(Source):
 
         distances, nearest = self.solid.measure(asked := np.concatenate([near.clip(-1, 1), band]))
         if (distances < 0).mean() < _LEAST_INSIDE:
-            raise RayloomError(f"{self.path}: is a sheet that encloses nothing; give it a thickness, or close it")
+            raise self._no_inside()
         lines = np.zeros((len(surface) + len(asked), 8), np.float32)
         lines[:, :3], lines[len(surface) :, 4:] = np.concatenate([surface, nearest]), np.c_[asked - nearest, distances]
         counts = np.array([len(surface), len(near), len(band)])
@@ -135,7 +150,7 @@ class ShapeSource(Source):
     def cells(self, side: int) -> Tensor:
         """Those that the surface touches, with room for taking its normals."""
         spread = self.solid.surface_points(max(64 * side**2, 2**18), np.random.default_rng(0))
-        points = torch.from_numpy(np.concatenate([spread, self.solid.vertices[self.solid.outer.ravel()]]))
+        points = torch.from_numpy(np.concatenate([spread, self.solid.skin.reshape(-1, 3)]))
         cells = torch.zeros(side, side, side, dtype=torch.bool)
         for corner in cell_middles(2, cells.device) * 4 * NORMAL_REACH:
             cells[((points + corner + 1) * (side / 2)).long().clamp_(0, side - 1).unbind(1)] = True
@@ -150,7 +165,9 @@ class ShapeSource(Source):
             side = max(len(regressor.cells), _SIGN_SIDE)
             signs = self.solid.contains(cell_middles(side, torch.device("cpu")).numpy())
             inside = torch.from_numpy(signs).view(side, side, side).to(self.device)
-        return FittedShape(regressor, inside, history.settings["up_axis"], self.space, history)
+        up, reach = history.settings["up_axis"], float(np.linalg.norm(self.solid.skin, axis=2).max())
+        history.cameras = cameras_around(self.space, up, reach)
+        return FittedShape(regressor, inside, up, self.space, history)
 
     def score(self, scene: FittedShape) -> dict[str, float]:
         """Intersection over union, at random points all over the cube."""

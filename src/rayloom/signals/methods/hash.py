@@ -18,6 +18,7 @@ from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 
 _SAMPLES_PER_PARAMETER, _PARAMETERS_PER_BATCH_SAMPLE = 12, 256
+_FEW_PARAMETERS = 2**17  # not worth saving on
 _LONG_RUN = 50e6  # samples: ten seconds on two cores
 
 
@@ -83,6 +84,7 @@ def _for_an_image(job: FitJob, settings: Settings) -> Settings:
     """The largest table that is at most half of the picture, and that the budget can fill."""
     side, domain = job.source.resolution, job.source.domain
     most = min(side**2 * domain.extent[1] * domain.channels / 2, job.samples / _SAMPLES_PER_PARAMETER)
+    most = max(most, _FEW_PARAMETERS)
     for log2_entries in range(24, 4, -1):
         dense = math.sqrt(2**log2_entries / domain.extent[1])  # the finest level that has no collisions
         coarsest, finest = (min(max(round(each), 2), 2**20) for each in (min(side / 8, dense), min(side, 16 * dense)))
