@@ -54,7 +54,7 @@ def drawn(path):
     """The picture that training is given, upright."""
     source = ImageSource(path, CPU)
     (width, height), seed = source.size, torch.zeros(1, dtype=torch.int32)
-    source.draw(batch := Batch.zeros(source.domain, width * height, seed, 0, width * height))
+    source.draw_evenly(batch := Batch.zeros(source.domain, width * height, seed, 0, width * height))
     x, y = (batch.positions * source.resolution).long().T[[0, 1] if width >= height else [1, 0]]
     return torch.full((height, width, source.domain.channels), torch.nan).index_put_((y, x), batch.targets).numpy()
 
@@ -81,6 +81,14 @@ def test_the_frequency_encoding_learns_nothing_itself_and_loses(picture, fitted)
     assert 17 < sines.score["psnr"] < fitted.score["psnr"] - 6
 
 
+def test_drawing_by_error_learns_a_small_town_in_a_large_sea_sooner(pixels, tmp_path, monkeypatch):
+    Image.fromarray(np.pad(pixels[40:140, 80:180], ((450, 450), (450, 450), (0, 0)))).save(tmp_path / "a.png")
+    options = {"steps": 200, "settings": {"batch": 4096}, "device": "cpu"}
+    by_error = rayloom.fit(tmp_path / "a.png", **options).score["psnr"]
+    monkeypatch.setattr(ImageSource, "draw", ImageSource.draw_evenly)
+    assert by_error > rayloom.fit(tmp_path / "a.png", **options).score["psnr"] + 2
+
+
 def test_a_seed_repeats_exactly(picture):
     first, second, other = (rayloom.fit(picture, steps=20, seed=seed, device="cpu").decode() for seed in (1, 1, 2))
     assert torch.equal(first, second) and not torch.equal(first, other)
@@ -103,7 +111,10 @@ def test_a_region_is_the_area_average_of_the_whole(fitted, left, top, scale, siz
 def test_enlarging_passes_through_the_pixels_and_stays_between_them(fitted, pixels):
     large = metrics.to_bytes(fitted.decode(size=(3 * WIDTH, 3 * HEIGHT)))
     assert psnr(large[1::3, 1::3], pixels) == pytest.approx(fitted.score["psnr"], abs=0.05)
-    assert psnr(large, np.asarray(Image.fromarray(pixels).resize((3 * WIDTH, 3 * HEIGHT), Image.BILINEAR))) > 29
+    assert (
+        psnr(large, np.asarray(Image.fromarray(pixels).resize((3 * WIDTH, 3 * HEIGHT), Image.BILINEAR)))
+        > fitted.score["psnr"]
+    )
 
 
 def test_a_sparse_reduction_leaves_no_moire(tmp_path):

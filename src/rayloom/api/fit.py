@@ -69,7 +69,7 @@ def fit(
         source.prepare(values, seed)
         sampling = perf_counter() - began
         regressor = chosen.create(values, source, torch.Generator().manual_seed(seed))
-        scene = source.scene(regressor, History(method, dataclasses.asdict(values), []))
+        scene = source.scene(regressor, History(method, dataclasses.asdict(values), [], altered=True))
         left = job.budget.seconds and Budget(max(job.budget.seconds - sampling, _LEAST_SHARE * job.budget.seconds))
         # A noisy or a flat signal's error need not fall.
         loop = Loop(scene, [Stage(1, lambda: SignalTrainer(regressor, values, job), refines=True)], left or job.budget)

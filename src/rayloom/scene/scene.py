@@ -80,7 +80,7 @@ class History:
     seconds: float = 0.0
     finished: bool = False  # whether training spent its budget
     corrections: Adjustments | None = None
-    altered: bool = False  # by an edit, or by keeping one moment: its photographs then show something else
+    altered: bool = False  # by an edit or by keeping one moment, or fitted: no photographs show this scene
 
 
 @function

@@ -40,10 +40,17 @@ class NoSettings:
 
 
 class Batch(NamedTuple):
-    """Rows `first` and on of a batch of `total`. A target of NaN asks for nothing."""
+    """Rows `first` and on of a batch of `total`. A target of NaN asks for nothing.
+
+    Attributes:
+        weights: of each row's loss. They stay 1 unless the source draws unevenly.
+        errors: each row's loss, without its weight.
+    """
 
     positions: Buffer
     targets: Buffer
+    weights: Buffer
+    errors: Buffer
     seed: Buffer
     first: int
     total: int
@@ -52,7 +59,7 @@ class Batch(NamedTuple):
     def zeros(cls, domain: Domain, rows: int, seed: Tensor, first: int, total: int) -> "Batch":
         widths = domain.dimensions, domain.channels
         positions, targets = (torch.zeros(rows, width, device=seed.device) for width in widths)
-        return cls(positions, targets, seed, first, total)
+        return cls(positions, targets, positions.new_ones(rows), positions.new_zeros(rows), seed, first, total)
 
 
 @function
@@ -102,6 +109,12 @@ class Source(ABC):
     def draw(self, batch: Batch) -> None:
         """Fills it, with kernels alone."""
 
+    def remember(self, batches: Sequence[Batch]) -> None:  # noqa: B027
+        """Sees their errors, with kernels alone."""
+
+    def adapt(self) -> None:  # noqa: B027
+        """Between bursts of steps."""
+
     @abstractmethod
     def scene(self, regressor: Regressor, history: History) -> Fitted: ...
 
@@ -148,12 +161,12 @@ class SignalMethod(NamedTuple):
 
 
 @kernel
-def compare_values(row: int, values: Buffer, targets: Buffer, loss: Function, d_values: Buffer, errors: Buffer) -> None:
+def compare_values(row: int, batch: Batch, values: Buffer, loss: Function, d_values: Buffer) -> None:
     """A NaN on either side teaches nothing."""
-    error, slope = loss(values[row], targets[row])
+    error, slope = loss(values[row], batch.targets[row])
     known = error == error
-    d_values[row] = select(known, slope, 0.0)
-    errors[row] = dot(select(known, error, 0.0), 1.0) / to_float(len(error))
+    d_values[row] = select(known, batch.weights[row] * slope, 0.0)
+    batch.errors[row] = dot(select(known, error, 0.0), 1.0) / to_float(len(error))
 
 
 @kernel
@@ -178,7 +191,6 @@ class SignalTrainer:
             Batch.zeros(regressor.domain, rows, self._seed, n * rows, shards * rows) for n in range(shards)
         ]
         self._passes = [regressor.bind(batch.positions, training=True) for batch in self._batches]
-        self._errors = [torch.zeros(rows, device=device) for _ in range(shards)]
         self._progress = 0.0
 
     def plan(self, progress: float, steps: int) -> float:
@@ -193,22 +205,25 @@ class SignalTrainer:
             for shard in range(len(self._passes)):
                 self._learn(shard)
         self.regressor.collect(self._passes)
+        self.source.remember(self._batches)
 
     def _learn(self, shard: int) -> None:
-        batch, bound, errors = self._batches[shard], self._passes[shard], self._errors[shard]
+        batch, bound = self._batches[shard], self._passes[shard]
         self.source.draw(batch)
-        bound.forward(len(errors))
+        bound.forward(len(batch.errors))
         for head in bound.heads:
-            compare_values(len(errors), head.values, batch.targets, type(self.source).loss, head.d_values, errors)
+            compare_values(len(batch.errors), batch, head.values, type(self.source).loss, head.d_values)
         bound.backward()
 
     def after_update(self) -> None:
         self.regressor.after_update()
 
     def review(self) -> float:
-        self.regressor.adapt(self._passes, self._errors, self._progress)
+        errors = [batch.weights * batch.errors for batch in self._batches]
+        self.regressor.adapt(self._passes, errors, self._progress)
+        self.source.adapt()
         sound = all(decoder.weights.isfinite().all() for decoder in self.regressor.decoders)
-        return float(torch.cat(self._errors).mean()) if sound else math.nan
+        return float(torch.cat(errors).mean()) if sound else math.nan
 
     def state(self) -> dict[str, Tensor]:
         return {"seed": self._seed}

@@ -24,7 +24,7 @@ from rayloom.signals.regression import Domain, Regressor
 SAMPLES = 2**26
 
 _STRIP_SAMPLES, _LEAST_TAPS, _CAMERA_SIDE = 2**20, 4, 1024
-_GOLDEN = (5**0.5 - 1) / 2
+GOLDEN = (5**0.5 - 1) / 2
 
 Region = Sequence[float]  # left, top, right and bottom, in pixels
 
@@ -80,7 +80,8 @@ class FittedImage(Fitted):
 
         Args:
             region: its left, top, right and bottom, in pixels that need not be whole. All of the image by default.
-            size: the width and height to give it; by default, as many pixels as it has. Reducing averages areas.
+            size: the width and height to give it; by default, as many pixels as it has. Reducing averages areas,
+                and enlarging is bilinear.
             linear: give linear light, of which an HDR image may have more than 1, and not sRGB from 0 to 1.
         """
         return torch.cat(list(self.strips(region, size, linear=linear)))
@@ -104,30 +105,41 @@ class FittedImage(Fitted):
         """The rows of `decode`, a few at a time. Beyond about `samples`, not every pixel of an area is averaged."""
         (left, top, right, bottom), (width, height) = self.framed(region, size)
         most = max(math.isqrt(samples // (width * height)), _LEAST_TAPS)
-        x, y = self._taps(left, right, width, most, 0), self._taps(top, bottom, height, most, 1)
-        for rows in y.split(max(_STRIP_SAMPLES // (x.numel() * y.shape[1]), 1)):
+        x, x_weights = self._taps(left, right, width, most, 0)
+        y, y_weights = self._taps(top, bottom, height, most, 1)
+        count = max(_STRIP_SAMPLES // (x.numel() * y.shape[1]), 1)
+        for rows, row_weights in zip(y.split(count), y_weights.split(count), strict=True):
             values = self.values_at(*torch.broadcast_tensors(x[None, :, None, :], rows[:, None, :, None]))
-            yield self._averaged(values.flatten(2, 3), linear=linear)
+            weights = x_weights[None, :, None, :] * row_weights[:, None, :, None]
+            yield self._averaged(values.flatten(2, 3), weights.flatten(2)[..., None], linear=linear)
 
-    def _taps(self, low: float, high: float, count: int, most: int, axis: int) -> Tensor:
-        """(count, taps) where each pixel of the result looks. In reducing, that is at the image's own pixels."""
+    def _taps(self, low: float, high: float, count: int, most: int, axis: int) -> tuple[Tensor, Tensor]:
+        """(count, taps) where each pixel of the result looks, and with what weight.
+
+        That is always at the image's own pixels. Between them the network was never taught, and invents detail.
+        """
         scale = (high - low) / count
-        taps = min(math.ceil(scale - 1e-9), most)
-        index = torch.arange(count * taps, dtype=torch.float64)
-        within = index * _GOLDEN % 1 if taps < scale - 1e-9 else 0.5  # so that fine patterns leave no moiré
-        places = low + (index + within) * (scale / taps)
-        places = places.floor() + 0.5 if taps > 1 else places
-        return places.clamp(0.5, self.size[axis] - 0.5).view(count, taps).to(self.device, torch.float32)
+        if scale > 1 or (scale == 1 and low % 1 == 0):
+            taps = min(math.ceil(scale - 1e-9), most)
+            index = torch.arange(count * taps, dtype=torch.float64).view(count, taps)
+            within = index * GOLDEN % 1 if taps < scale - 1e-9 else 0.5  # so that fine patterns leave no moiré
+            pixels, weights = (low + (index + within) * (scale / taps)).floor(), torch.full(index.shape, 1 / taps)
+        else:
+            places = low + (torch.arange(count, dtype=torch.float64)[:, None] + 0.5) * scale - 0.5
+            pixels = places.floor() + torch.arange(2)
+            weights = 1 - (places - pixels).abs()
+        return (pixels.clamp(0, self.size[axis] - 1) + 0.5).float().to(self.device), weights.float().to(self.device)
 
-    def _averaged(self, values: Tensor, *, linear: bool) -> Tensor:
+    def _averaged(self, values: Tensor, weights: Tensor, *, linear: bool) -> Tensor:
         """From (height, width, taps, channels)."""
         colour, alpha = values[..., :3], values[..., 3:].clamp(1e-6, 1) if self.has_alpha else None
         colour = colour if alpha is None else colour / alpha
         colour = colour if linear and self.hdr else colour.clamp(max=1)
         colour = light_of_extended(colour) if linear else colour
         if alpha is None:
-            return colour.mean(2).expand(-1, -1, 3)
-        return torch.cat([(colour * alpha).mean(2) / alpha.mean(2), alpha.mean(2)], -1)
+            return (colour * weights).sum(2).expand(-1, -1, 3)
+        covered = (alpha * weights).sum(2)
+        return torch.cat([(colour * alpha * weights).sum(2) / covered, covered], -1)
 
     def trace(self, rays: Rays) -> Pixels:
         distance = -rays.origin[:, 2] / rays.direction[:, 2]

@@ -1,6 +1,5 @@
 """A triangle mesh as a solid, even if it has holes, overlapping parts, or faces that are turned the wrong way."""
 
-
 import numpy as np
 import point_cloud_utils as pcu  # type: ignore[import-untyped]
 from numpy.typing import NDArray
