@@ -45,7 +45,7 @@ def own_photographs(scene: Scene, capture: Capture | FilePath, progress: Progres
     """At their size in training, with the corrections found then. No others are read, so `eval` stays fair."""
     if scene.history.altered:
         raise RayloomError(
-            "the scene is an edit or one moment, which its photographs would undo; bake it with no capture"
+            "the scene is an edit, one moment or fitted, which photographs would undo; bake it with no capture"
         )
     cameras, corrections = scene.history.cameras, scene.history.corrections
     if not isinstance(capture, Capture):

@@ -159,12 +159,13 @@ class Regressor(ABC):
         """Between bursts of steps, it sees the last one's error at each position."""
 
     def __call__(self, points: Tensor) -> Tensor:
-        """(points, channels)."""
+        """(points, channels). A point beyond the domain is taken at its edge."""
         values = points.new_empty(len(points), self.domain.channels)
         rows = min(_GPU_POINTS if devices.is_gpu(self.device) else _CPU_POINTS, max(len(points), 1))
         bound = self.bind(points.new_empty(rows, self.domain.dimensions))
+        extent = points.new_tensor(self.domain.extent)
         for part, result in zip(points.split(rows), values.split(rows), strict=True):
-            bound.positions[: len(part)] = part
+            torch.minimum(part, extent, out=bound.positions[: len(part)])
             bound.forward(len(part))
             result.copy_(bound.values[: len(part)])
         return values

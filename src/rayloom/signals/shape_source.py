@@ -149,7 +149,7 @@ class ShapeSource(Source):
 
     def cells(self, side: int) -> Tensor:
         """Those that the surface touches, with room for taking its normals."""
-        spread = self.solid.surface_points(max(64 * side**2, 2**18), np.random.default_rng(0))
+        spread = self.solid.surface_points(max(round(4 * self.solid.area * side**2), 2**18), np.random.default_rng(0))
         points = torch.from_numpy(np.concatenate([spread, self.solid.skin.reshape(-1, 3)]))
         cells = torch.zeros(side, side, side, dtype=torch.bool)
         for corner in cell_middles(2, cells.device) * 4 * NORMAL_REACH:
@@ -172,9 +172,8 @@ class ShapeSource(Source):
     def score(self, scene: FittedShape) -> dict[str, float]:
         """Intersection over union, at random points all over the cube."""
         points = np.random.default_rng(2**32).random((_SCORED_POINTS, 3), np.float32) * 2 - 1
-        points = points[
-            np.argsort(((points + 1) * 16).astype(np.int16) @ np.array([1024, 32, 1], np.int16), kind="stable")
-        ]
+        cells = ((points + 1) * 16).astype(np.int16) @ np.array([1024, 32, 1], np.int16)
+        points = points[np.argsort(cells, kind="stable")]  # neighbours walk the same branches of the library's tree
         true = self.solid.contains(points)
         fitted = (scene.field(torch.from_numpy(points).to(self.device)) < 0).cpu().numpy()
         if true.sum() < 1000:
