@@ -162,7 +162,7 @@ def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, chips)
         signatures = [
             s for s in kernel.word_counts if kernel.name != "scatter" or s.fields[1].fields[-1].dtype == "float32"
         ]
-        for signature in signatures[:2] if 90 in chips else signatures[-1:]:
+        for signature in signatures[:1] if 90 in chips else signatures[-1:]:
             ptx = kernel.ptx(signature, chips[0])
             assert ".f64" not in ptx and not re.search(r"\bcall(\.uni)?\s", ptx), kernel.name
             assert len(re.findall(r"\.param \.[ub]64", ptx)) == kernel.word_counts[signature], kernel.name

@@ -98,14 +98,15 @@ class PillowPicture:
 
 def read_header(path: Path) -> Header:
     """Checks an image as far as that is possible without decoding it."""
-    with warnings.catch_warnings(action="ignore"), opened(path) as picture:  # Pillow warns of damaged EXIF and of size
+    # Pillow warns of damaged EXIF and of size.
+    with warnings.catch_warnings(action="ignore"), opened(path, MAX_PIXELS, MAX_BYTES) as picture:
         return Header(picture.size, picture.orientation, picture.colour_space)
 
 
 def read_image(path: Path, size: Size, orientation: int = 1) -> NDArray[np.uint8]:
     """(height, width, 4) pixels, turned by the EXIF `orientation` given here, whatever the file's own tag says."""
     size = _turned(size, orientation)
-    with opened(path) as picture:
+    with opened(path, MAX_PIXELS, MAX_BYTES) as picture:
         if isinstance(picture, PillowPicture) and picture.is_colour_jpeg and size != picture.size:
             pixels = picture.reduced_jpeg(size)
         else:
@@ -122,7 +123,7 @@ def _turned(size: Size, orientation: int) -> Size:
 
 
 @contextmanager
-def opened(path: Path, max_pixels: int = MAX_PIXELS, max_bytes: int = MAX_BYTES) -> Iterator[_Picture]:
+def opened(path: Path, max_pixels: int, max_bytes: int) -> Iterator[_Picture]:
     """Opens an image by its content, whatever its name, and reports what goes wrong with it inside the block too."""
     if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
         raise RayloomError(f"{path}: {path.suffix[1:].upper()} images are not supported; convert them to EXR or PNG")
