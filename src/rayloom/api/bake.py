@@ -1,6 +1,5 @@
 """From a trained field to a scene that needs no large network."""
 
-import operator
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from rayloom.api.models import FORMS, FilePath, find_form
 from rayloom.api.moments import still
 from rayloom.api.own_photographs import own_photographs
-from rayloom.api.requests import check_model_output
+from rayloom.api.requests import check_model_output, checked_budget
 from rayloom.baked.baking import bake_volume
 from rayloom.baked.cells import BLOCK, MAX_BLOCK_PLACES
 from rayloom.baked.lessons import Lessons, Photographs, Renderings
@@ -66,10 +65,10 @@ def bake(
     side = checked(kind.settings, settings or {}).get("resolution")
     if side and scene.space.boxes * (side // BLOCK) ** 3 > MAX_BLOCK_PLACES:
         raise RayloomError(f"a resolution of {side} is too high for {scene.space.boxes} boxes; choose a lower one")
-    given, skipped = (seconds, steps) != (None, None), (seconds, steps) in ((0, None), (None, 0))
+    skipped = (seconds, steps) in ((0, None), (None, 0))
     if min(seconds or 0, steps or 0) < 0:
         raise RayloomError(f"cannot tune for {seconds or steps} {'seconds' if seconds else 'steps'}; choose 0 or more")
-    budget = Budget(seconds, None if steps is None else operator.index(steps)) if given and not skipped else None
+    budget = None if skipped else checked_budget(seconds, steps)
     if output is not None:
         check_model_output(Path(output), force=force)
 

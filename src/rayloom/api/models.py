@@ -72,7 +72,7 @@ def open_scene(path: Path, contents: model_file.Contents, device: torch.device) 
         space, history = stored_origin(contents)
         try:
             if "signal" in contents.description:
-                return open_fitted(contents, device)
+                return open_fitted(contents, space, history, device)
             method = find_form(history.method) if history.method in FORMS else find_method(history.method)
             history.settings = settings.checked(method.settings, history.settings)
         except RayloomError as error:

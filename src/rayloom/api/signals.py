@@ -11,8 +11,9 @@ import torch
 
 from rayloom.captures import surfaces, volumes, whole_images
 from rayloom.errors import RayloomError
+from rayloom.geometry.space import Space
 from rayloom.scene import model_file
-from rayloom.scene.scene import Scene, stored_origin
+from rayloom.scene.scene import History, Scene
 from rayloom.signals.fitted import Fitted
 from rayloom.signals.fitting import Kind, SignalMethod, Source
 from rayloom.signals.regression import NO_DETAIL
@@ -62,8 +63,8 @@ def joined_settings(method: type, source: type) -> type:
     return dataclasses.make_dataclass("Settings", [], bases=(source, method), frozen=True)
 
 
-def open_fitted(contents: model_file.Contents, device: torch.device) -> Fitted:
-    facts, (space, history) = contents.description["signal"], stored_origin(contents)
+def open_fitted(contents: model_file.Contents, space: Space, history: History, device: torch.device) -> Fitted:
+    facts = contents.description["signal"]
     if facts["kind"] not in SIGNALS:
         raise RayloomError(f"there is no kind of signal {facts['kind']!r}")
     signal, method = SIGNALS[facts["kind"]], find_signal_method(history.method, facts["kind"])
@@ -78,6 +79,8 @@ def open_fitted(contents: model_file.Contents, device: torch.device) -> Fitted:
 
 
 def at_detail(scene: Scene, level: float | None) -> Scene:
-    if level is not None and not isinstance(scene, Fitted):
+    if level is None:
+        return scene
+    if not isinstance(scene, Fitted):
         raise RayloomError(NO_DETAIL)
-    return scene.at_detail(level) if isinstance(scene, Fitted) and level is not None else scene
+    return scene.at_detail(level)

@@ -77,7 +77,8 @@ class ExrPicture:
             yield light if self._matrix is None else light @ self._matrix, alpha
 
     def decode(self) -> Image.Image:
-        strips = [
-            np.dstack([encoded(light), (alpha * 255 + 0.5).astype(np.uint8)]) for light, alpha in self.light_strips()
-        ]
-        return Image.fromarray(np.concatenate(strips)[..., : 4 if self._alpha else 3])
+        pixels = np.empty((self.size[1], self.size[0], 4 if self._alpha else 3), np.uint8)
+        for number, (light, alpha) in enumerate(self.light_strips()):
+            rows = pixels[number * _STRIP_ROWS : (number + 1) * _STRIP_ROWS]
+            rows[..., :3], rows[..., 3:] = encoded(light), alpha * 255 + 0.5
+        return Image.fromarray(pixels)

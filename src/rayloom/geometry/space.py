@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rayloom.compute.language import Vector, absolute, function, largest
+from rayloom.compute.kernels import kernel
+from rayloom.compute.language import Buffer, Vector, absolute, function, largest
 
 MAX_BOXES = 8
 
@@ -52,3 +53,8 @@ def to_unit_cube(position: Vector, bounded: bool) -> Vector:
     if norm > 1.0:
         position *= (2.0 - 1.0 / norm) / norm
     return position * 0.25 + 0.5
+
+
+@kernel
+def place_in_grid(point: int, positions: Buffer, bounded: bool, unit: Buffer) -> None:
+    unit[point] = to_unit_cube(positions[point], bounded)

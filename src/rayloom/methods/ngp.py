@@ -16,7 +16,7 @@ from rayloom.compute.mlp.network import MAX_WIDTH, Layer, Network, Output
 from rayloom.encodings.hash_grid import HashGrid
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.rays import Rays
-from rayloom.geometry.space import Space, to_unit_cube
+from rayloom.geometry.space import Space, place_in_grid, to_unit_cube
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Samples, Shading
 from rayloom.scene.scene import History
@@ -62,11 +62,6 @@ class Settings(VolumeSettings):
         layers.append(Layer(sources, 3, relu=False))
         outputs = (Output(geometry, 1, "exp"), Output(direction + len(layers), 3, "sigmoid"))
         return Network((self.levels * self.features, HARMONICS), tuple(layers), outputs)
-
-
-@kernel
-def place_in_grid(point: int, positions: Buffer, bounded: bool, unit: Buffer) -> None:
-    unit[point] = to_unit_cube(positions[point], bounded)
 
 
 @kernel

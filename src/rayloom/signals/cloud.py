@@ -9,7 +9,7 @@ from torch import Tensor
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, clamp, exp, function, log, maximum, select, xyz
 from rayloom.geometry.rays import Rays
-from rayloom.geometry.space import Space
+from rayloom.geometry.space import Space, place_in_grid
 from rayloom.scene import model_file
 from rayloom.scene.protocols import Pixels, Samples, Shading
 from rayloom.scene.scene import History
@@ -40,11 +40,6 @@ def developed(pixels: Pixels) -> Pixels:
     """Turns linear light into sRGB, in place."""
     develop_light(len(pixels.colour), pixels)
     return pixels
-
-
-@kernel
-def place_samples(sample: int, positions: Buffer, unit: Buffer) -> None:
-    unit[sample] = 0.5 * positions[sample] + 0.5
 
 
 @kernel
@@ -79,7 +74,7 @@ class _Shader:
         self.bound = field.regressor.bind(torch.empty_like(samples.position))
 
     def shade(self, span: Tensor) -> None:
-        place_samples(span, self.samples.position, self.bound.positions)
+        place_in_grid(span, self.samples.position, True, self.bound.positions)
         self.bound.forward(span)
         shade_from_cache(span, self.bound.values, self.field.extinction, self.field.linear, self.shading)
 
