@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from rayloom.compute import cpu, graphs
 from rayloom.compute.arguments import flatten
 from rayloom.compute.mlp import choice
+from rayloom.compute.mlp.groups import Grouping
 from rayloom.compute.mlp.network import EXP_RANGE, Layer, Network, Output
 from rayloom.compute.mlp.torch_products import TorchProductEvaluator
 from rayloom.compute.mlp.vector_units import VectorUnitEvaluator, backward_module, forward_module
@@ -146,6 +147,52 @@ def check(make, case, factors=torch.float32, device="cpu"):
     assert_close(d_weights, earlier + gradients[0], tolerance)
     for d_input, gradient in zip(d_inputs, gradients[1:], strict=True):
         assert_written(d_input, gradient)
+
+
+def check_groups(make, factors=torch.float32, device="cpu", longest=None):
+    """Against a plain loop over the networks. One has no rows, one a single row, and one several tiles."""
+    network, generator = ODD_NETWORK, torch.Generator().manual_seed(0)
+    tolerance, room, span = 4e-3 if factors == torch.float16 else 2e-5, 260, slice(7, 250)
+    weights = torch.stack([network.initial_weights(generator) for _ in range(6)])
+    owners = torch.multinomial(torch.tensor([1, 0, 8, 0, 2, 1.0]), room, True, generator=generator).int()
+    owners[20] = 3
+    inputs = [torch.randn(room, width, generator=generator) for width in network.inputs]
+    d_outputs = [torch.randn(room, output.width, generator=generator) for output in network.outputs]
+    rows = torch.randperm(room, generator=generator, dtype=torch.int32)
+
+    def looped(weights, inputs, owners):
+        each = zip(*(reference(network, own, inputs, factors) for own in weights), strict=True)
+        return [torch.stack(results)[owners, range(len(owners))] for results in each]
+
+    def moved(tensors):
+        return [tensor.to(device) for tensor in tensors]
+
+    evaluator, grouping = make(network, weights.flatten().to(device)), Grouping(6, room, torch.device(device))
+    if longest:
+        grouping.longest, grouping.groups = longest, grouping.groups._replace(jobs=torch.zeros(room, 3).int())
+    over = torch.tensor([span.start, span.stop], dtype=torch.int32, device=device)
+    outputs = moved(torch.full_like(each, UNTOUCHED) for each in d_outputs)
+    evaluator.load()
+    evaluator.forward(grouping.sort(over, owners.to(device)), moved(inputs), outputs)
+    for output, result in zip(outputs, looped(weights.double(), [x.double() for x in inputs], owners), strict=True):
+        assert_close(output[span], result[span], tolerance)
+        assert (output[: span.start] == UNTOUCHED).all() and (output[span.stop :] == UNTOUCHED).all()
+
+    d_inputs, d_weights = moved(torch.zeros_like(x) for x in inputs), torch.zeros(weights.numel(), device=device)
+    groups = grouping.sort(over, *moved([owners, rows]))
+    evaluator.backward(groups, rows.to(device), moved(inputs), moved(d_outputs), d_inputs, d_weights)
+    leaves = [x.double().requires_grad_() for x in (weights, *(x[rows[span]] for x in inputs))]
+    results = looped(leaves[0], leaves[1:], owners[rows[span]])
+    loss = sum((result * d_output[span]).sum() for result, d_output in zip(results, d_outputs, strict=True))
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    for found, wanted in zip([d_weights, *(each[span] for each in d_inputs)], gradients, strict=True):
+        assert_close(found, wanted, tolerance)
+
+
+def test_grouped_networks_equal_a_loop_over_them(device):
+    check_groups(choice.evaluator, torch.float16 if device.type == "cuda" else torch.float32, device)
+    check_groups(TorchProductEvaluator, torch.float16, device)
+    check_groups(TorchProductEvaluator, torch.float16, longest=16)
 
 
 def check_extremes(make, device="cpu"):

@@ -11,11 +11,21 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from test_mlp import CASES, ODD_NETWORK, check, check_clamped_exp, check_extremes, radiance_network, random_cases
+from test_mlp import (
+    CASES,
+    ODD_NETWORK,
+    check,
+    check_clamped_exp,
+    check_extremes,
+    check_groups,
+    radiance_network,
+    random_cases,
+)
 
 from rayloom.compute import cache, cuda, graphs
 from rayloom.compute.arguments import flatten
 from rayloom.compute.mlp import choice, tensor_cores
+from rayloom.compute.mlp.groups import Grouping
 from rayloom.compute.mlp.network import Layer, Network, Output
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
 from rayloom.compute.mlp.tensor_cores_source import backward_source, forward_source
@@ -86,6 +96,12 @@ def test_random_networks(case):
 
 
 @interpreted
+@pytest.mark.parametrize("longest", [None, 100])
+def test_grouped_networks(longest):
+    check_groups(Interpreted, torch.float16, longest=longest)
+
+
+@interpreted
 def test_large_values_saturate():
     check_extremes(Interpreted)
 
@@ -95,13 +111,14 @@ def test_exp_is_clamped_but_keeps_its_slope():
     check_clamped_exp(Interpreted)
 
 
-def compiled_launch(network, write, architecture, *, training=True):
+def compiled_launch(network, write, architecture, *, training=True, grouped=False):
     """A pass's code and its launch: as a training step calls it, or on a count of rows with every float32 gradient."""
     evaluator = TensorCoreEvaluator(network, torch.zeros(network.size))
     inputs = [torch.zeros(8, width, dtype=torch.float16 if training else torch.float32) for width in network.inputs]
     outputs = [torch.zeros(8, output.width) for output in network.outputs]
     d_inputs = [None if training and at else x.float() for at, x in enumerate(inputs)]
     over, rows = (torch.zeros(2, dtype=torch.int32), torch.zeros(8, dtype=torch.int32)) if training else (8, None)
+    over = Grouping(1, 8, torch.device("cpu")).groups if grouped else over
 
     def load(write, network, signature, device):
         plan, code = tensor_cores.best_plan(write, network, signature, architecture)
@@ -141,6 +158,15 @@ def test_radiance_networks_compile_to_fast_code(colour_layers, write, architectu
     if architecture == 90:
         assert "wgmma.mma_async" in code.ptx
         assert write is forward_source or "add.v4.f32" in code.ptx
+
+
+@pytest.mark.parametrize(
+    ("write", "architecture"), [(forward_source, 90), (backward_source, 90), (backward_source, 86)]
+)
+def test_tiny_grouped_networks_compile_to_fast_code(write, architecture):
+    code, launch = compiled_launch(radiance_network(1, width=32), write, architecture, grouped=True)
+    assert_launchable(code, launch, architecture)
+    assert code.spilled_bytes <= 64
 
 
 def deepest_that_fits(width, architecture):

@@ -110,7 +110,7 @@ def _baked(scene: Scene, kind: type, form: str, progress: Progress) -> Any:
     if not (isinstance(scene, BakedScene) and isinstance(scene.field, kind)):
         advice = f"; rayloom bake --as {form} --capture CAPTURE would give a sharper scene"
         log.warning("baking as %s first%s", form, "" if scene.history.altered else advice)
-        scene = bake(scene, form, progress=progress)
+        return _baked(bake(scene, form, progress=progress), kind, form, progress)
     return scene.field
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from rayloom.api.signals import at_detail, open_fitted
+from rayloom.baked.textures import Textures
 from rayloom.baked.volume import BakedVolume
 from rayloom.compute import devices
 from rayloom.editing import edited_scene
@@ -26,26 +27,36 @@ METHODS = {  # each module has a METHOD, and is imported only when it is used
     "efficientnerf": "rayloom.methods.efficientnerf",
     "nsvf": "rayloom.methods.nsvf",
     "plenoxels": "rayloom.methods.plenoxels",
+    "kilonerf": "rayloom.methods.kilonerf",
+    "derf": "rayloom.methods.derf",
+    "donerf": "rayloom.methods.donerf",
+    "autoint": "rayloom.methods.autoint",
+    "fastnerf": "rayloom.methods.fastnerf",
+    "nex": "rayloom.methods.nex",
 }
 FORMS = {  # of baked scenes; the first is the default
     "snerg": "rayloom.baked.snerg:Snerg",
     "nerftree": "rayloom.baked.nerftree:NerfTree",
     "plenoctree": "rayloom.baked.plenoctree:PlenOctree",
+    "fastnerf": "rayloom.baked.factor_cache:FactorCache",
+    "nex": "rayloom.baked.textures:Textures",
 }
+# What a baked scene's history calls its form, which must not be the name of a method.
+BAKED_NAMES = {f"baked {form}" if form in METHODS else form: form for form in FORMS}
 
 FilePath = str | PathLike[str]
 Device = str | torch.device | None
 
 
 def find_method(name: str) -> Method:
-    if name in FORMS:
+    if name in FORMS and name not in METHODS:
         raise RayloomError(f"{name} is a baked form; train first, and then use rayloom bake --as {name}")
     if name not in METHODS:
         raise RayloomError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
     return importlib.import_module(METHODS[name]).METHOD
 
 
-def find_form(name: str) -> type[BakedVolume]:
+def find_form(name: str) -> type[BakedVolume] | type[Textures]:
     if name not in FORMS:
         raise RayloomError(f"there is no baked form {name!r}; choose from {', '.join(FORMS)}")
     return pkgutil.resolve_name(FORMS[name])
@@ -73,7 +84,8 @@ def open_scene(path: Path, contents: model_file.Contents, device: torch.device) 
         try:
             if "signal" in contents.description:
                 return open_fitted(contents, space, history, device)
-            method = find_form(history.method) if history.method in FORMS else find_method(history.method)
+            form = BAKED_NAMES.get(history.method)
+            method = find_form(form) if form else find_method(history.method)
             history.settings = settings.checked(method.settings, history.settings)
         except RayloomError as error:
             cause = str(error).partition(";")[0]

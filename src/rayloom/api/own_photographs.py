@@ -9,7 +9,7 @@ import torch
 
 from rayloom.api.captures import reopen_capture
 from rayloom.api.evaluate import pose_finder
-from rayloom.api.models import FORMS, FilePath
+from rayloom.api.models import BAKED_NAMES, FilePath
 from rayloom.captures.capture import Capture, View
 from rayloom.errors import RayloomError
 from rayloom.progress import Progress, log
@@ -35,7 +35,7 @@ def _likeness(scene: Scene, view: View) -> float:
 
 def _show_the_scene(scene: Scene, views: Sequence[View]) -> bool:
     """A rig or a turntable gives the same poses for every subject."""
-    if scene.history.method not in FORMS and scene.history.steps < _RECOGNISABLE_STEPS:
+    if scene.history.method not in BAKED_NAMES and scene.history.steps < _RECOGNISABLE_STEPS:
         return True
     some = np.linspace(0, len(views) - 1, _COMPARED_VIEWS).astype(int)
     return statistics.median(_likeness(scene, views[index]) for index in some) > _LEAST_LIKENESS

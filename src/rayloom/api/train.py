@@ -1,64 +1,24 @@
 """From a capture to a trained scene."""
 
-import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from rayloom.api.captures import open_capture, reopen_capture
 from rayloom.api.evaluate import unseen
-from rayloom.api.models import Device, FilePath, choose_device, find_method, load, open_scene
-from rayloom.api.requests import Interrupted, check_model_output, checked_budget, checked_seed, wants_paper
-from rayloom.captures.capture import Capture, View
+from rayloom.api.models import Device, FilePath, choose_device, load
+from rayloom.api.requests import check_model_output, checked_budget
+from rayloom.api.runs import Recipe, begun, resumed
+from rayloom.captures.capture import Capture
 from rayloom.captures.screening import screened
-from rayloom.captures.surfaces import read_surface
-from rayloom.compute import devices, threads
-from rayloom.errors import DivergedError, RayloomError
+from rayloom.compute import threads
+from rayloom.errors import RayloomError
 from rayloom.exports.curves import check_plot, plotting
-from rayloom.files import remove_leftovers
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene.scene import History, Scene
-from rayloom.training.bounds import Bounds
-from rayloom.training.checkpoint import Checkpoint, checkpoint_path, write_checkpoint
-from rayloom.training.loop import Loop, Watch, deferred_interrupt
+from rayloom.training.checkpoint import Checkpoint, checkpoint_path
+from rayloom.training.loop import Watch
 from rayloom.training.memory import fitted
 from rayloom.training.photos import Photos
-from rayloom.training.placement import describe, find_space
-from rayloom.training.settings import checked
-from rayloom.training.stages import Budget, Job
-
-_TYPICAL_PIXELS = 64e6  # 100 photographs of 800×800
-
-
-class _Recipe(NamedTuple):
-    """What the caller asked for."""
-
-    method: str
-    budget: Budget | None
-    changes: dict[str, float]
-    surface: NDArray[np.float64] | None
-    seed: int
-
-    @classmethod
-    def checked(
-        cls,
-        name: str,
-        seconds: float | None,
-        steps: int | None,
-        preset: str | None,
-        settings: Mapping[str, float | str] | None,
-        surface: FilePath | None,
-        seed: int,
-    ) -> "_Recipe":
-        method, budget, seed = find_method(name), checked_budget(seconds, steps), checked_seed(seed)
-        changes = checked(method.settings, {**(method.paper if wants_paper(preset) else {}), **(settings or {})})
-        if surface is not None and not method.takes_surface:
-            raise RayloomError(f"{name} does not start from a surface; leave it out, or choose the method nsvf")
-        return cls(name, budget, changes, None if surface is None else read_surface(Path(surface)), seed)
 
 
 def train(
@@ -71,6 +31,7 @@ def train(
     steps: int | None = None,
     preset: str | None = None,
     settings: Mapping[str, float | str] | None = None,
+    teacher: Scene | FilePath | None = None,
     surface: FilePath | None = None,
     seed: int = 0,
     device: Device = None,
@@ -90,6 +51,8 @@ def train(
             suits the device and the capture.
         preset: "paper" puts the settings of the method's paper in place of the defaults.
         settings: changes to either.
+        teacher: a scene of the same capture, or its path, for a method that learns from one. Without it, such a
+            method first trains the default one, out of the same budget.
         surface: a mesh or a point cloud in the capture's coordinates, around which nsvf puts its first voxels.
         output: where to save the model. A checkpoint is kept beside it until training ends.
         plot: where to save a picture of the samples for each ray, and of the PSNR, step by step.
@@ -102,11 +65,12 @@ def train(
         RayloomError: for bad input; `DivergedError`, if training fails.
         Interrupted: after Ctrl-C.
     """
-    recipe, where = _Recipe.checked(method, seconds, steps, preset, settings, surface, seed), choose_device(device)
+    budget, where = checked_budget(seconds, steps), choose_device(device)
+    recipe = Recipe.checked(method, budget, preset, settings, seed).starting_from(teacher, surface, where)
     if plot is not None:
         check_plot(Path(plot), force=force or resume)
     model = None if output is None else Path(output)
-    saved = _checkpoint_to_resume(model, resume=resume, force=force)
+    saved = _checkpoint_to_resume(model, teacher, resume=resume, force=force)
     finished = _finished_model(model, where) if model and resume and saved is None and model.exists() else None
     earlier = saved or finished
     capture = _capture_to_train_on(capture, earlier.history if earlier else None, downscale, hold_out, progress)
@@ -124,12 +88,12 @@ def train(
             raise RayloomError(f"{capture.source}: all of its images are held out; leave some to train on")
         photos = Photos(views, where, progress)
         progress(Status("preparing", 0, "the first run compiles kernels"))
-        loop, job = _resume(saved, recipe, photos) if saved else _begin(recipe, capture, photos)
-        if photos.moving and not loop.scene.moves:
+        run = resumed(saved, recipe, photos, views) if saved else begun(recipe, capture, photos, views)
+        if photos.moving and not run.loop.scene.moves:
             log.warning("the frames have times, but this learns one still scene, and blurs what moves; nsvf does not")
         progress(Status("preparing", 1))
         with plotting(None if plot is None else Path(plot), progress) as noting:
-            scene = _run(loop, job, views, model, noting, watch)
+            scene = run.complete(model, noting, watch)
     if watch:
         watch(scene)
     return scene
@@ -151,12 +115,16 @@ def _capture_to_train_on(
     return capture
 
 
-def _checkpoint_to_resume(model: Path | None, *, resume: bool, force: bool) -> Checkpoint | None:
+def _checkpoint_to_resume(
+    model: Path | None, teacher: Scene | FilePath | None, *, resume: bool, force: bool
+) -> Checkpoint | None:
     if resume and (model is None or force):
         raise RayloomError("--resume needs the output that training began with, and cannot be used with --force")
     if model is None:
         return None
-    check_model_output(model, force=force or resume)
+    check_model_output(
+        model, force=force or resume, source=None if isinstance(teacher, Scene | None) else Path(teacher)
+    )
     path = checkpoint_path(model)
     if path.exists() and not (resume or force):
         raise RayloomError(f"{path}: holds unfinished training; go on with --resume, or start anew with --force")
@@ -168,58 +136,3 @@ def _finished_model(model: Path, device: Device) -> Scene:
     if not scene.history.finished:
         raise RayloomError(f"{model}: is unfinished, but its checkpoint is gone; start anew with --force")
     return scene
-
-
-def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
-    size = min(max(math.sqrt(len(photos.pixels) / _TYPICAL_PIXELS), 0.25), 2)
-    return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
-
-
-def _begin(recipe: _Recipe, capture: Capture, photos: Photos) -> tuple[Loop, Job]:
-    method, bounds = find_method(recipe.method), Bounds(photos)
-    space = find_space(capture, bounds)
-    log.info("%s", describe(space))
-    job = Job(photos, bounds, space, recipe.budget or _default_budget(photos, bounded=space.bounded), recipe.seed)
-    job = job._replace(surface=None if recipe.surface is None else space.normalise(recipe.surface))
-    settings = dataclasses.asdict(method.defaults(job)) | recipe.changes
-    scene = method.create(History(recipe.method, settings, photos.cameras), job)
-    return Loop(scene, method.stages(scene, job), job.budget), job
-
-
-def _resume(saved: Checkpoint, recipe: _Recipe, photos: Photos) -> tuple[Loop, Job]:
-    if (recipe.budget or saved.budget) != saved.budget or not recipe.changes.items() <= saved.history.settings.items():
-        log.warning("resuming with the budget (%s) and the settings that training began with", saved.budget)
-    job = Job(photos, Bounds(photos), saved.space, saved.budget, saved.seed, resuming=True)
-    scene = open_scene(saved.path, saved.contents, photos.device)
-    loop = Loop(scene, find_method(scene.history.method).stages(scene, job), job.budget, saved.stage)
-    saved.restore(loop, photos)
-    return loop, job
-
-
-def _run(
-    loop: Loop, job: Job, views: Sequence[View], model: Path | None, progress: Progress, watch: Watch | None
-) -> Scene:
-    def checkpoint() -> None:
-        if model:
-            write_checkpoint(checkpoint_path(model), loop, job, views)
-
-    with deferred_interrupt() as stop:
-        try:
-            loop.run(stop, checkpoint, progress, watch)
-            loop.scene.contents()  # raises if a value is not finite
-        except DivergedError:
-            if model and loop.scene.history.seconds < 60:  # too young to be worth blocking the next attempt
-                checkpoint_path(model).unlink(missing_ok=True)
-            raise
-        finished = loop.scene.history.finished
-        if not finished:
-            checkpoint()
-        if model:
-            loop.scene.save(model)
-        if model and finished:
-            checkpoint_path(model).unlink(missing_ok=True)
-            remove_leftovers(checkpoint_path(model))
-            remove_leftovers(model)
-    if not finished:
-        raise Interrupted(loop.scene)
-    return loop.scene

@@ -1,6 +1,8 @@
 """From a field to a baked volume that is ready for tuning."""
 
+import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from rayloom.baked.cells import (
 )
 from rayloom.baked.projection import project, sky_picture
 from rayloom.baked.survey import LARGEST_WEIGHT, LEAST_WEIGHT, Sightings, survey
-from rayloom.baked.volume import BakedVolume, Projected
+from rayloom.baked.volume import BakedVolume, Projected, Source
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, minimum, vector
@@ -99,24 +101,25 @@ def _examples(field: Field, cells: Cells, sightings: Sightings, *, on_corners: b
 
 
 def bake_volume(
-    scene: VolumeScene[Any, Any], kind: type[BakedVolume], side: int | None, progress: Progress
+    scene: VolumeScene[Any, Any], kind: type[BakedVolume], settings: Mapping[str, Any], progress: Progress
 ) -> tuple[BakedVolume, Tensor]:
     """The volume, and its rows as floats."""
     progress(Status("surveying", 0))
-    sightings = _survey(scene, kind, side)
+    sightings = _survey(scene, kind, side := settings.get("resolution"))
     cells = _visible(sightings, kind, MAX_CELLS if side else _ALLOWANCE * most_cells(scene, kind))
     progress(Status("surveying", 1, f"{cells.side} voxels across"))
     if not cells.count:
         raise RayloomError("the scene shows nothing to its own cameras, so there is nothing to bake; train it longer")
     device, done = scene.device, 0
     rows = devices.large_zeros(cells.count, kind.width, dtype=devices.compact_float(device), device=device)
-    coding = kind.coding(lambda: _examples(scene.field, cells, sightings, on_corners=kind.interpolated))
-    for part in map(coding.rows, project(scene.field, cells, sightings, on_corners=kind.interpolated)):
+    projected = functools.partial(project, scene.field, cells, sightings, on_corners=kind.interpolated)
+    examples = functools.partial(_examples, scene.field, cells, sightings, on_corners=kind.interpolated)
+    filling = kind.filling(Source(scene, cells, settings, projected, examples))
+    for part in filling.rows:
         rows[done : done + len(part)] = part
         done += len(part)
         progress(Status("averaging", done / len(rows), f"{done / 1e6:.1f} million voxels"))
     sky = sky_picture(scene.field, 2 * cells.side, device) if scene.space.sky else rows.new_zeros(0, 0, 3).byte()
     volume = kind(cells, rows.round().byte(), sky)
-    for name, weights in coding.weights.items():
-        volume.weights[name].copy_(weights)
+    volume.adopt(filling.weights)
     return volume, rows

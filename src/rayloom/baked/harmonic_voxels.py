@@ -19,24 +19,24 @@ from rayloom.geometry.harmonics import CONSTANT_HARMONIC, colour_basis, eightfol
 FUNCTIONS, WIDTH = 9, 32
 RATES = np.array([8.0] * 24 + [8.0] * 4 + [16.0] * 4)
 
-_ZERO, _HARMONIC_STEP, _CONSTANT_STEP = 128.0, 0.05, 0.05
-_CONSTANT, _DENSITY = slice(24, 27), 28
+ZERO, _HARMONIC_STEP, _CONSTANT_STEP = 128.0, 0.05, 0.05
+_CONSTANT, DENSITY = slice(24, 27), 28
 
 
 def encoded(density: Tensor, coefficients: Tensor) -> Tensor:
     """Rows, as floats, from the density (voxels,) in bytes and the `coefficients` (voxels, 9, 3)."""
-    rows = density.new_full((len(density), WIDTH), _ZERO)
+    rows = density.new_full((len(density), WIDTH), ZERO)
     rows[:, :24].add_(coefficients[:, 1:].flatten(1), alpha=1 / _HARMONIC_STEP)
     rows[:, _CONSTANT].add_(coefficients[:, 0], alpha=CONSTANT_HARMONIC / _CONSTANT_STEP)
-    rows[:, _DENSITY] = density
+    rows[:, DENSITY] = density
     return rows.clamp_(0, 255)
 
 
 def decoded(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The density for each voxel's length, and the coefficients."""
-    constant = (rows[:, None, _CONSTANT] - _ZERO) * (_CONSTANT_STEP / CONSTANT_HARMONIC)
-    others = (rows[:, :24].view(-1, 8, 3) - _ZERO) * _HARMONIC_STEP
-    return density_of.source(rows[:, _DENSITY].float()), torch.cat([constant, others], 1)
+    constant = (rows[:, None, _CONSTANT] - ZERO) * (_CONSTANT_STEP / CONSTANT_HARMONIC)
+    others = (rows[:, :24].view(-1, 8, 3) - ZERO) * _HARMONIC_STEP
+    return density_of.source(rows[:, DENSITY].float()), torch.cat([constant, others], 1)
 
 
 @function
@@ -47,10 +47,8 @@ def basis(form: Form, direction: Vector) -> Vector:
 @function
 def fetch(form: Form, row: int, basis: Vector) -> tuple[float, Vector]:
     values = to_float(form.rows[row])
-    logits = (
-        sum_by_channel((section(values, 0, 24) - _ZERO) * basis) + (section(values, 24, 3) - _ZERO) * _CONSTANT_STEP
-    )
-    return density_of(values[_DENSITY]), 1.0 / (1.0 + exp(-logits))
+    logits = sum_by_channel((section(values, 0, 24) - ZERO) * basis) + (section(values, 24, 3) - ZERO) * _CONSTANT_STEP
+    return density_of(values[DENSITY]), 1.0 / (1.0 + exp(-logits))
 
 
 @function
@@ -82,7 +80,7 @@ def widen(colour: Vector) -> Vector:
 
 
 class Tree(NamedTuple):
-    """The form of any tree over such voxels. Only an octree has `nodes`."""
+    """The form of any tree over such voxels. Only an octree has `nodes`, and only a learned basis `directions`."""
 
     lattice: Lattice
     sky: Sky
@@ -90,6 +88,7 @@ class Tree(NamedTuple):
     walk: Any
     locate: Any
     nodes: Any = None
+    directions: Any = None
     basis: Any = basis
     fetch: Any = fetch
     push: Any = push

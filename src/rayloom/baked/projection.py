@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rayloom.baked.cells import BLOCK_VOXELS, MISSING, Cells, Lattice, rank, row_at, voxel_in
 from rayloom.baked.harmonic_voxels import FUNCTIONS
-from rayloom.baked.sky import folded, unfolded
+from rayloom.baked.sky import every_direction, folded, unfolded
 from rayloom.baked.survey import Sightings, position_of
 from rayloom.baked.volume import Projected
 from rayloom.baked.walking import byte_of, voxel_width
@@ -227,8 +227,7 @@ def project(field: Field, cells: Cells, sightings: Sightings, *, on_corners: boo
 
 def sky_picture(field: Field, side: int, device: torch.device) -> Tensor:
     """(side, side, 3) bytes, as `Sky` reads them."""
-    steps = torch.linspace(0, 1, side, device=device)
-    directions = folded(torch.cartesian_prod(steps, steps).flip(1))
+    directions = every_direction(side, device)
     samples, shading = Samples.zeros(side**2, device), Shading.zeros(side**2, 3, device)
     samples.position.copy_(directions * SKY_DISTANCE)
     samples.distance.fill_(SKY_DISTANCE)

@@ -9,15 +9,13 @@ from rayloom.compute.language import (
     Buffer,
     Vector,
     absolute,
-    clamp,
     function,
     select,
-    to_float,
-    to_int,
     total,
     vector,
     xyz,
 )
+from rayloom.encodings.textures import bilinear, square_at
 
 
 class Sky(NamedTuple):
@@ -42,6 +40,12 @@ def unfolded(direction: Vector) -> Vector:
     return 0.5 * flat + 0.5
 
 
+def every_direction(side: int, device: torch.device) -> Tensor:
+    """(side², 3), one for each texel of the square."""
+    steps = torch.linspace(0, 1, side, device=device)
+    return folded(torch.cartesian_prod(steps, steps).flip(1))
+
+
 def folded(places: Tensor) -> Tensor:
     """The inverse of `unfolded`: (..., 2) → (..., 3)."""
     flat = 2 * places - 1
@@ -52,9 +56,4 @@ def folded(places: Tensor) -> Tensor:
 
 @function
 def sky_colour(sky: Sky, direction: Vector) -> Vector:
-    place = clamp(unfolded(direction), 0.0, 0.99999) * to_float(sky.side - 1)
-    texel = to_int(place)
-    share, first = place - texel, texel.y * sky.side + texel.x
-    near = sky.texels[first] * (1.0 - share.x) + sky.texels[first + 1] * share.x
-    far = sky.texels[first + sky.side] * (1.0 - share.x) + sky.texels[first + sky.side + 1] * share.x
-    return xyz(near + share.y * (far - near)) / 255.0
+    return xyz(bilinear(sky.texels, 0, square_at(unfolded(direction), sky.side, sky.side))) / 255.0

@@ -4,7 +4,6 @@ The corners of voxels hold a diffuse colour, four features and a density, which 
 A block of the atlas has all 5³ corners of its voxels, so a sample never looks beyond its block.
 """
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from rayloom.baked.cells import BLOCK, BLOCK_VOXELS, MISSING, Cells, Lattice, bi
 from rayloom.baked.deferred import CHANNELS, NETWORK, OPACITY, DeferredFinisher
 from rayloom.baked.features import FeatureCoder
 from rayloom.baked.sky import Sky
-from rayloom.baked.volume import BakedVolume, Coding, Projected
+from rayloom.baked.volume import BakedVolume, Filling, Projected, Source
 from rayloom.baked.walking import CUTOFF, Leg, Table, density_of, density_slope
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
@@ -221,13 +220,13 @@ class Snerg(BakedVolume):
         self.solid, self._links = Cells(cells.side, cells.boxes, cells.places, masks), links[masks != 0].view(-1)
 
     @staticmethod
-    def coding(examples: Callable[[], Projected]) -> Coding:
-        coder = FeatureCoder(examples())
+    def filling(source: Source) -> Filling:
+        coder = FeatureCoder(source.examples())
 
         def rows(voxels: Projected) -> Tensor:
             return torch.cat([255 * coder.channels(voxels), voxels.density[:, None].clamp(0, 255)], 1)
 
-        return Coding(rows, {"weights": coder.decoder})
+        return Filling(map(rows, source.projected()), {"weights": coder.decoder})
 
     @cached_property
     def lattice(self) -> Lattice:

@@ -1,10 +1,10 @@
 """A baked volume is a field, and its own sampler: a frame is one kernel, from the camera to the finished pixels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Pixels, Samples, Shading
-from rayloom.scene.scene import Framing, History, Picture
+from rayloom.scene.scene import Framing, History, Picture, Scene
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 from rayloom.volume.compositing import Blend
@@ -69,9 +69,19 @@ class Projected(NamedTuple):
     seen: Buffer  # the weight that rays gave to it and its neighbours
 
 
-class Coding(NamedTuple):
-    rows: Callable[[Projected], Tensor]  # as floats
-    weights: Mapping[str, Tensor]  # that a network starts with
+class Source(NamedTuple):
+    """What a form is filled from."""
+
+    scene: VolumeScene[Any, Any]
+    cells: Cells
+    settings: Mapping[str, Any]  # that the user chose
+    projected: Callable[[], Iterator[Projected]]  # all of the cells, some at a time
+    examples: Callable[[], Projected]
+
+
+class Filling(NamedTuple):
+    rows: Iterator[Tensor]  # as floats, some at a time
+    weights: Mapping[str, Tensor]  # that a network or a table starts with
 
 
 class BakedVolume(ABC):
@@ -81,7 +91,7 @@ class BakedVolume(ABC):
         sky: (side, side, 3) bytes, with a side of zero if there is none.
     """
 
-    settings = Settings
+    settings: ClassVar[type] = Settings
     summary: ClassVar[str]
     width: ClassVar[int]  # of a row
     rates: ClassVar[np.ndarray]  # how many bytes each column may move in a step of tuning
@@ -90,19 +100,28 @@ class BakedVolume(ABC):
 
     def __init__(self, cells: Cells, rows: Tensor, sky: Tensor) -> None:
         self.cells, self.rows, self.sky_picture, self.sky, self.device = cells, rows, sky, Sky.of(sky), rows.device
-        self.weights: dict[str, Tensor] = {}  # of a network, if the form has one
+        self.weights: dict[str, Tensor] = {}  # of a network or a table, if the form has one
+
+    @staticmethod
+    def takes(scene: Scene) -> bool:
+        return isinstance(scene, VolumeScene)
 
     @staticmethod
     @abstractmethod
-    def coding(examples: Callable[[], Projected]) -> Coding:
-        """A form may fit its coding to some of the scene's voxels."""
+    def filling(source: Source) -> Filling:
+        """A form may fit its coding to examples of the scene's voxels."""
+
+    def adopt(self, tensors: Mapping[str, Tensor]) -> None:
+        """Takes its `weights`. Raises ValueError if they do not fit."""
+        for name, weights in self.weights.items():
+            weights.copy_(expect(tensors, name, *weights.shape))
 
     @abstractmethod
     def form_over(self, rows: Tensor) -> Form:
         """The kernels' record, with `rows` as its values: floats, in tuning."""
 
-    @abstractmethod
-    def finisher(self, rays: Rays) -> Finisher: ...
+    def finisher(self, rays: Rays) -> Finisher:
+        return _Unchanged(len(rays.origin), self.device)
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -166,8 +185,7 @@ class BakedVolume(ABC):
             raise ValueError("its sky or its voxels are empty")
         rows, sky = expect(tensors, "rows", cells.count, cls.width), expect(tensors, "sky", side, side, 3)
         volume = cls(cells, rows.to(device, torch.uint8), sky.to(device, torch.uint8))
-        for name, weights in volume.weights.items():
-            weights.copy_(expect(tensors, name, *weights.shape))
+        volume.adopt(tensors)
         return BakedScene(volume, volume, space, history, device)
 
 
@@ -186,14 +204,16 @@ class HarmonicVolume(BakedVolume):
     width, rates, interpolated = harmonic_voxels.WIDTH, harmonic_voxels.RATES, False
 
     @staticmethod
-    def coding(examples: Callable[[], Projected]) -> Coding:
-        return Coding(lambda voxels: harmonic_voxels.encoded(voxels.density, voxels.coefficients.view(-1, 9, 3)), {})
-
-    def finisher(self, rays: Rays) -> Finisher:
-        return _Unchanged(len(rays.origin), self.device)
+    def filling(source: Source) -> Filling:
+        parts = source.projected()
+        return Filling((harmonic_voxels.encoded(part.density, part.coefficients.view(-1, 9, 3)) for part in parts), {})
 
 
 class BakedScene(VolumeScene[BakedVolume, BakedVolume]):
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"resolution": self.field.cells.side, "voxels": self.field.cells.count}
+
     def draw(self, framing: Framing, picture: Picture) -> None:
         draw_frame(self.field.form, framing, picture)
 

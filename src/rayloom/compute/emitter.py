@@ -258,6 +258,13 @@ class Emitter:
         kind = ir.FunctionType(INT, [LONG, INT])
         return self.builder.asm(kind, _RESERVE_AS_A_WARP, "=r,l,r", [self.builder.ptrtoint(end, LONG), amount], True)
 
+    def claim(self, counts: Memory, index: Value) -> Value:
+        count = self._place(counts, index)[0]
+        if not self.architecture:
+            return self.builder.atomic_rmw("add", count, INT(1), "monotonic")
+        kind, address = ir.FunctionType(INT, [LONG]), self.builder.ptrtoint(count, LONG)
+        return self.builder.asm(kind, "atom.global.add.u32 $0, [$1], 1;", "=r,l", [address], True)
+
     def accumulate(self, memory: Memory, index: Value, value: Value) -> None:
         if not self.architecture:
             self.store(memory, index, self.apply("add", self.load(memory, index), value))

@@ -195,6 +195,9 @@ prefetch = primitive(Emitter.prefetch)
 # reserve(span, amount) moves the end of an int32 (first, end) on by `amount` atomically, and returns where it was.
 reserve = primitive(Emitter.reserve)
 
+# claim(counts, index) adds one to an int32 atomically, and returns what it was.
+claim = primitive(Emitter.claim)
+
 # accumulate(buffer, index, value) adds to float32s: atomically in CUDA, while a CPU thread must own the row.
 accumulate = primitive(Emitter.accumulate)
 

@@ -1,5 +1,6 @@
 """Plots of a training run."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,8 +26,9 @@ def plotting(path: Path | None, progress: Progress) -> Iterator[Progress]:
     rows: list[Mapping[str, float]] = []
 
     def note(status: Status) -> None:
-        if path and status.figures and status.figures["steps"] >= (rows[-1]["steps"] * _SPACING if rows else 0):
-            rows.append(status.figures)
+        figures = status.figures if path and status.task == "training" else None  # a teacher's are left out
+        if figures and figures["steps"] >= (rows[-1]["steps"] * _SPACING if rows else 0):
+            rows.append(figures)
         progress(status)
 
     try:
@@ -37,16 +39,17 @@ def plotting(path: Path | None, progress: Progress) -> Iterator[Progress]:
 
 
 def _plot(rows: Sequence[Mapping[str, float]], path: Path) -> None:
-    """Each row has `steps`, `PSNR`, and counts for each ray."""
+    """Each row has `steps`, `PSNR`, and counts for each ray if its stage traces any."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     counts, quality = figure.subplots(1, 2)
-    for name in [name for name in rows[0] if name != "steps"]:
+    for name in [name for name in rows[-1] if name != "steps"]:
         axes = quality if name == "PSNR" else counts
-        axes.plot([row["steps"] for row in rows], [row[name] for row in rows], label=name, linewidth=1)
+        axes.plot([row["steps"] for row in rows], [row.get(name, math.nan) for row in rows], label=name, linewidth=1)
     counts.set(xlabel="Steps", ylabel="For each ray", xscale="log", ylim=(0, None))
     quality.set(xlabel="Steps", ylabel="PSNR on the training pixels (dB)", xscale="log")
-    counts.legend()
+    if counts.lines:
+        counts.legend()
     with replacing(path) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=120)

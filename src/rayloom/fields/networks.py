@@ -13,7 +13,8 @@ from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, exp, function, largest, vector
 from rayloom.compute.mlp.choice import evaluator
-from rayloom.compute.mlp.network import MAX_WIDTH, Layer, Network, Output
+from rayloom.compute.mlp.groups import Over
+from rayloom.compute.mlp.network import MAX_WIDTH, Activation, Layer, Network, Output
 from rayloom.encodings.sines import Waves, sines
 from rayloom.geometry.harmonics import COLOUR_COEFFICIENTS, harmonic_sum, harmonic_sum_backward
 from rayloom.geometry.rays import Rays
@@ -41,13 +42,18 @@ class NetworkSettings:
 class Design(NamedTuple):
     """A network that reads `plain` values, and the sines of the first `encoded` of them.
 
-    A `harmonic` one gives the coefficients of its colour, and does not see the direction.
+    A `harmonic` one gives the coefficients of its colour, and does not see the direction. One with a `basis` gives so
+    many red, green and blue components, and its colour layers see only the direction and give as many weights;
+    `squashed` puts a sigmoid on all of those.
     """
 
     settings: NetworkSettings
     plain: int
     encoded: int
     harmonic: bool = False
+    basis: int = 0
+    squashed: bool = False
+    densities: int = 1
 
     def network(self) -> Network:
         """The trunk's weights come first."""
@@ -63,14 +69,20 @@ class Design(NamedTuple):
         trunk = add((0, 1), settings.width)
         for layer in range(1, settings.layers):
             trunk = add((*trunk, 0, 1) if layer == settings.skip else trunk, settings.width)
-        (density,) = add(add(trunk, settings.density_width) if settings.density_width else trunk, 1, relu=False)
-        hidden = (*trunk, *direction)
+
+        def output(sources: tuple[int, ...], width: int, activation: Activation) -> Output:
+            return Output(add(sources, width, relu=False)[0], width, activation)
+
+        density = output(add(trunk, settings.density_width) if settings.density_width else trunk, self.densities, "exp")
+        hidden = direction if self.basis else (*trunk, *direction)
         for _ in range(settings.colour_layers):
             hidden = add(hidden, settings.colour_width)
-        channels = COLOUR_COEFFICIENTS if self.harmonic else 3
-        (colour,) = add(hidden, channels, relu=False)
-        outputs = Output(density, 1, "exp"), Output(colour, channels, "none" if self.harmonic else "sigmoid")
-        return Network(tuple(inputs), tuple(layers), outputs)
+        if self.basis:
+            activation: Activation = "sigmoid" if self.squashed else "none"
+            colour = [output(sources, self.basis, activation) for sources in (trunk, trunk, trunk, hidden)]
+        else:
+            colour = [output(hidden, COLOUR_COEFFICIENTS, "none") if self.harmonic else output(hidden, 3, "sigmoid")]
+        return Network(tuple(inputs), tuple(layers), (density, *colour))
 
     @property
     def trunk_size(self) -> int:
@@ -101,8 +113,8 @@ def density_unit(position: Vector, nested: bool) -> float:
 
 
 @kernel
-def encode_ray_directions(sample: int, waves: Waves, directions: Buffer, samples: Samples, encoded: Buffer) -> None:
-    direction = directions[samples.ray[sample]]
+def encode_ray_directions(sample: int, waves: Waves, directions: Buffer, rays: Buffer, encoded: Buffer) -> None:
+    direction = directions[sample if rays is None else rays[sample]]
     encoded[sample] = vector(direction, 1.0, sines(waves, direction))
 
 
@@ -130,7 +142,7 @@ def spread_over_harmonics(
     d_coefficients[row] = harmonic_sum_backward(d_sum, directions[samples.ray[sample]])
 
 
-class NetworkField(ABC):
+class NetworkMedium(ABC):
     channels = 3
 
     def __init__(self, design: Design, space: Space, weights: Tensor, device: torch.device) -> None:
@@ -144,15 +156,13 @@ class NetworkField(ABC):
     @abstractmethod
     def shader(self, rays: Rays, samples: Samples, shading: Shading) -> "NetworkShader": ...
 
-    def density(self, positions: Tensor) -> Tensor:
-        density, size = positions.new_empty(len(positions)), 2**19 if devices.is_gpu(self.device) else 2**14
-        samples = Samples.zeros(min(len(positions), size), self.device)
-        rays = Rays(*(column.zero_() for column in Rays.empty(1, self.device)[:-1]))
-        shader = self.shader(rays, samples, Shading(None, None))
-        for points, result in zip(positions.split(size), density.split(size), strict=True):
-            samples.position[: len(points)] = points
-            shader.evaluate(len(points), result, None)
-        return density
+    def basis(self, directions: Tensor) -> Tensor:
+        """(directions, basis) from the direction's network alone, if the design has one."""
+        network, count = self.design.network(), len(directions)
+        encoded, basis = directions.new_empty(count, network.inputs[2]), directions.new_empty(count, self.design.basis)
+        encode_ray_directions(count, self.direction_waves, directions.contiguous(), None, encoded)
+        self.network.forward(count, (None, None, encoded), (*[None] * (len(network.outputs) - 1), basis))
+        return basis
 
     def tensors(self) -> dict[str, Tensor]:
         return {"weights": self.weights}
@@ -173,11 +183,23 @@ class NetworkField(ABC):
         self.network.load()
 
 
+class NetworkField(NetworkMedium, ABC):
+    def density(self, positions: Tensor) -> Tensor:
+        density, size = positions.new_empty(len(positions)), 2**19 if devices.is_gpu(self.device) else 2**14
+        samples = Samples.zeros(min(len(positions), size), self.device)
+        rays = Rays(*(column.zero_() for column in Rays.empty(1, self.device)[:-1]))
+        shader = self.shader(rays, samples, Shading(None, None))
+        for points, result in zip(positions.split(size), density.split(size), strict=True):
+            samples.position[: len(points)] = points
+            shader.evaluate(len(points), result)
+        return density
+
+
 class NetworkShader(ABC):
-    def __init__(self, field: NetworkField, rays: Rays, samples: Samples, shading: Shading) -> None:
+    def __init__(self, field: NetworkMedium, rays: Rays, samples: Samples, shading: Shading) -> None:
         self.field, self.network, self.rays, self.samples, self.shading = field, field.network, rays, samples, shading
         count, kind, harmonic = len(samples.ray), devices.compact_float(field.device), field.design.harmonic
-        widths = field.design.network().inputs
+        widths, _, self._outputs = field.design.network()
         self.inputs = [torch.empty(count, width, dtype=kind, device=field.device) for width in widths]
         self.encoded = Encoded(self.inputs[0], self.inputs[1], torch.empty_like(samples.step))
         self._coefficients = torch.empty(count, COLOUR_COEFFICIENTS, device=field.device) if harmonic else None
@@ -186,15 +208,31 @@ class NetworkShader(ABC):
     def encode(self, over: int | Tensor) -> None:
         """Fills `encoded`."""
 
-    def evaluate(self, over: int | Tensor, density: Tensor, colour: Tensor | None) -> None:
+    def arranged(self, over: int | Tensor) -> Over:
+        """The encoded samples, as the network is to take them."""
+        return over
+
+    def evaluate(self, over: int | Tensor, density: Tensor, *others: Tensor) -> None:
+        """The network's first outputs."""
         self.encode(over)
-        self.network.forward(over, self.inputs, (density, colour))
+        unwanted = [None] * (len(self._outputs) - 1 - len(others))
+        self.network.forward(self.arranged(over), self.inputs, (density, *others, *unwanted))
         scale_density(over, self.encoded.unit, density)
+
+    def encode_directions(self, over: int | Tensor) -> None:
+        encode_ray_directions(over, self.field.direction_waves, self.rays.direction, self.samples.ray, self.inputs[2])
+
+    def new_outputs(self) -> list[Tensor]:
+        return [self.samples.step.new_empty(len(self.samples.ray), output.width) for output in self._outputs]
+
+    @cached_property
+    def d_outputs(self) -> list[Tensor]:
+        return self.new_outputs()
 
     def shade(self, span: Tensor) -> None:
         directions, (density, colour) = self.rays.direction, self.shading
         if self._coefficients is None:
-            encode_ray_directions(span, self.field.direction_waves, directions, self.samples, self.inputs[2])
+            self.encode_directions(span)
             self.evaluate(span, density, colour)
         else:
             self.evaluate(span, density, self._coefficients)

@@ -31,10 +31,10 @@ def stored_weights(tensors: Mapping[str, Tensor], design: Design, name: str = "w
     return expect(tensors, name, design.network().size)
 
 
-def network_for(job: Job) -> dict[str, Any]:
+def network_for(job: Job, width_share: float = 1) -> dict[str, Any]:
     """Settings for a network that the budget can train, with frequencies up to what the photographs resolve."""
     effort, gpu = job.effort, devices.is_gpu(job.photos.device)
-    width = min(max(112 * effort**0.2, 32), 256)
+    width = min(max(112 * effort**0.2 * width_share, 32), 256 * width_share)
     width = 2 ** round(math.log2(width)) if gpu else 16 * round(width / 16)
     layers = min(max(round(4.4 + math.log(effort, 4)), 3), 8)
     detail = pixels_across(job.space, job.photos.cameras) * (1 if job.space.bounded else 2)

@@ -25,7 +25,7 @@ class Settings(NetworkSettings, VolumeSettings):
     pass
 
 
-def _defaults(job: Job) -> Settings:
+def defaults(job: Job) -> Settings:
     bounded, detail = job.space.boxes == 1, 1.5 * pixels_across(job.space, job.photos.cameras)
     steps_across = min(256 * job.effort**0.2 * (1 if bounded else 0.5), detail, 768)
     return Settings(
@@ -65,7 +65,7 @@ _PAPER |= {"batch": 2**18, "grid": 128, "steps_across": 1182}
 METHOD = Method(
     "Instant-NGP's marcher, with sines in place of the hash",
     Settings,
-    _defaults,
+    defaults,
     _create,
     _restore,
     _stages,

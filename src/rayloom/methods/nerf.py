@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,15 +60,17 @@ def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], devi
     return _scene(history, space, weights, device)
 
 
-def stages(scene: NerfScene, job: Job) -> list[Stage]:
-    def start() -> RayTrainer:
-        settings = Settings(**scene.history.settings)
-        trainer = RayTrainer(scene, settings, job, scene.sampler.boxes)
-        trainer.samples_per_ray = 2 * settings.coarse_samples + settings.fine_samples
-        trainer.kept_share, trainer.shaping = _KEPT_SHARE, trainer.shaping._replace(faint=_FAINT_DENSITY)
-        return trainer
+class NerfTrainer(RayTrainer):
+    kept_share = _KEPT_SHARE
 
-    return [Stage(1, start)]
+    def __init__(self, scene: VolumeScene[Any, Any], settings: Settings, job: Job) -> None:
+        super().__init__(scene, settings, job, scene.sampler.boxes)
+        self.samples_per_ray = 2 * settings.coarse_samples + settings.fine_samples
+        self.shaping = self.shaping._replace(faint=_FAINT_DENSITY)
+
+
+def stages(scene: NerfScene, job: Job) -> list[Stage]:
+    return [Stage(1, lambda: NerfTrainer(scene, Settings(**scene.history.settings), job))]
 
 
 PAPER_NETWORK = {"layers": 8, "width": 256, "skip": 5, "frequencies": 10, "colour_layers": 1, "colour_width": 128}

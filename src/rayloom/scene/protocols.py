@@ -65,19 +65,23 @@ class Shader(Protocol):
         """Fills the shading of the samples from `span[0]` up to `span[1]`."""
 
 
-class Field(Protocol):
-    """Density and `channels` values at each point and direction."""
+class Medium(Protocol):
+    """Density and `channels` values at samples, which may mean something only where its own sampler puts them."""
 
     channels: int
     recordable: bool  # whether its shaders only launch kernels, and so can be part of a graph
-
-    def density(self, positions: Tensor) -> Tensor:
-        """(points,) extinction per unit length, at positions (points, 3)."""
 
     def shader(self, rays: Rays, samples: Samples, shading: Shading) -> Shader: ...
 
     def tensors(self) -> dict[str, Tensor]:
         """What a model file stores of it."""
+
+
+class Field(Medium, Protocol):
+    """A medium that holds at each point and direction."""
+
+    def density(self, positions: Tensor) -> Tensor:
+        """(points,) extinction per unit length, at positions (points, 3)."""
 
 
 class Sampler(Protocol):

@@ -21,6 +21,7 @@ from rayloom.geometry.cameras import LENSES, Camera
 from rayloom.geometry.rays import CameraTable, Rays, aim_at_every_pixel, camera_rays
 from rayloom.geometry.space import Space
 from rayloom.scene import model_file
+from rayloom.scene.normals import normals_of_picture
 from rayloom.scene.protocols import Pixels
 
 MAX_PICTURE_PIXELS = 2**27
@@ -123,9 +124,12 @@ class Scene(ABC):
     def trace(self, rays: Rays) -> Pixels:
         """The rays, and the distances that come back, are in normalised space."""
 
-    @abstractmethod
-    def normals(self, points: Tensor, directions: Tensor) -> Tensor:
-        """(points, 3) unit normals at the normalised points where rays with these directions were stopped."""
+    def normals(self, points: Tensor, directions: Tensor) -> Tensor | None:
+        """(points, 3) unit normals at the normalised points where rays with these directions were stopped.
+
+        None, if the scene knows no better than its pictures' depth does.
+        """
+        return None
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
@@ -175,10 +179,12 @@ class Scene(ABC):
 
     def _normals_in(self, camera: Camera, depth: Tensor) -> Tensor:
         rays, hit = camera_rays(camera, self.device, self.space), depth.isfinite()
-        directions, distances = rays.direction[hit], depth[hit] / self.space.radius
+        directions, distances = rays.direction, depth / self.space.radius
         if camera.depth_axis is not None:
             distances /= directions @ directions.new_tensor(camera.depth_axis)
-        found = self.normals(rays.origin[hit] + distances[:, None] * directions, directions)
+        points, shape = rays.origin + distances[:, None] * directions, (camera.height, camera.width, 3)
+        if (found := self.normals(points[hit], directions[hit])) is None:
+            found = normals_of_picture(points.view(shape), directions.view(shape)).view(-1, 3)[hit]
         return torch.zeros_like(rays.origin).index_put_((hit,), found)
 
     def save(self, path: str | PathLike[str]) -> None:

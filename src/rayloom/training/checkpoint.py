@@ -4,7 +4,7 @@ import dataclasses
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,21 @@ from rayloom.training.loop import Loop
 from rayloom.training.photos import Photos
 from rayloom.training.stages import Budget, Job
 
+_TEACHER = "teacher."
 _FINGERPRINT_STRIDE = 1009  # a prime, so that it visits every column
+
+
+class Course(NamedTuple):
+    """A method that is given no teacher trains one first, out of the same budget.
+
+    Attributes:
+        pupil: while that goes on, the method that is to follow, and the changes to its settings.
+        own_teacher: whether there is such a teacher, at either time.
+    """
+
+    budget: Budget
+    pupil: tuple[str, dict[str, float]] | None = None
+    own_teacher: bool = False
 
 
 def checkpoint_path(model: Path) -> Path:
@@ -27,14 +41,19 @@ def _fingerprint(photos: Photos) -> int:
     return zlib.crc32(photos.pixels[::_FINGERPRINT_STRIDE].cpu().numpy().tobytes())
 
 
-def write_checkpoint(path: Path, loop: Loop, job: Job, views: Sequence[View]) -> None:
+def write_checkpoint(path: Path, loop: Loop, job: Job, course: Course, views: Sequence[View]) -> None:
     scene, state = loop.scene.contents(), loop.state()
-    plan = {
+    plan: dict[str, Any] = {
         "budget": dataclasses.asdict(job.budget),
         "seed": job.seed,
         "views": [view.name for view in views],
         "fingerprint": _fingerprint(job.photos),
     }
+    if course.own_teacher:
+        plan |= {"whole_budget": dataclasses.asdict(course.budget), "pupil": course.pupil}
+    if job.teacher is not None:
+        plan["teacher"], tensors = job.teacher.contents()
+        state.tensors.update({_TEACHER + name: tensor for name, tensor in tensors.items()})
     description = scene.description | {"checkpoint": plan | state.description}
     model_file.write(path, model_file.Contents(description, scene.tensors | state.tensors))
 
@@ -50,6 +69,15 @@ class Checkpoint:
                 self._state["stage"],
             )
             self.space, self.history = stored_origin(self.contents)
+            whole = self._state.get("whole_budget")
+            self.course = Course(Budget(**whole), self._state["pupil"], True) if whole else Course(self.budget)
+
+    @property
+    def teacher(self) -> model_file.Contents | None:
+        if "teacher" not in self._state:
+            return None
+        own = {name: tensor for name, tensor in self.contents.tensors.items() if name.startswith(_TEACHER)}
+        return model_file.Contents(self._state["teacher"], {n.removeprefix(_TEACHER): t for n, t in own.items()})
 
     def views_in(self, capture: Capture) -> list[View]:
         """The views that training began with, at the size that they had then."""

@@ -30,9 +30,11 @@ _ROOM_SPREADS = 2.0
 _STRAY_PERCENT = 5
 
 
-def find_space(capture: Capture, bounds: Bounds) -> Space:
+def find_space(capture: Capture, bounds: Bounds, points: Points | None = None) -> Space:
+    """`points` are the capture's `surface_points`, if the caller has them already."""
+    points = surface_points(capture) if points is None else points
     cameras = [view.camera for view in capture.training]
-    return bounds.object_space() or open_space(cameras, surface_points(capture), sky=bounds.sky)
+    return bounds.object_space() or open_space(cameras, points, sky=bounds.sky)
 
 
 def describe(space: Space) -> str:

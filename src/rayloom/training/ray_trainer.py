@@ -16,13 +16,13 @@ from rayloom.training.bounds import pixels_across
 from rayloom.training.corrections import Corrections
 from rayloom.training.optimiser import Parameter
 from rayloom.training.shards import Shard
-from rayloom.training.stages import Job
+from rayloom.training.stages import Job, decayed
 from rayloom.training.volume_settings import RaySettings
 from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.regularisers import typical_distance
 from rayloom.volume.sampling import TracingSampler
 from rayloom.volume.tracer_gradient import SampleGradients, Shaping
-from rayloom.volume.volume_scene import VolumeScene
+from rayloom.volume.volume_scene import TracedScene
 
 _SMALLEST_SHARD, _SMALLEST_ROOM = 2**11, 2**14  # samples
 _FAINT_DENSITY, _NOTICEABLE_WEIGHT, _NO_WEIGHT = 0.025, 0.05, 2.0
@@ -32,7 +32,7 @@ _FARTHEST_SUBJECT, _FARTHEST_SUBJECT_AHEAD = 1.7, 4.0
 _SURVEYED_RAYS, _NEAR_UPDATE = 1024, 0.1
 _SCOUT_ERROR = 3  # times the root mean square
 _FIRST_BATCH_SHARE, _MEASURING_RAYS = 0.25, 256
-_WARM_UP_STEPS, _DECAY_SHARE, _LAST_RATE_SHARE = 64, 0.5, 0.01
+_WARM_UP_STEPS = 64
 _DISTORTION_WARM_UP_STEPS, _DISTORTION_WARM_UP_SHARE = 256, 0.15  # sooner, it could close the fog into a wall
 
 
@@ -62,7 +62,7 @@ class RayTrainer:
 
     def __init__(
         self,
-        scene: VolumeScene[Any, Any],
+        scene: TracedScene[Any, Any],
         settings: RaySettings,
         job: Job,
         unpruned: Occupancy,
@@ -72,6 +72,8 @@ class RayTrainer:
         self.sampler, self.seed, self.recordable, device = sampler, job.seed, sampler.recordable, sampler.device
         self._settings, self.source = settings, Source.of(job.photos, job.space)
         self.corrections = Corrections(self.source, exposure=settings.exposure, poses=settings.poses)
+        if job.corrections is not None:
+            self.corrections.adopt(job.corrections)
         scene.history.corrections = self.corrections.found
         shards = self.fewest_shards
         if self.recordable and devices.workers(device) > 1:  # two each, so that no thread waits long for another
@@ -98,7 +100,7 @@ class RayTrainer:
 
     def plan(self, progress: float, steps: int) -> float:
         settings, shards = self._settings, len(self.shards)
-        self._pace, self._steps = min(1, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE), steps
+        self._pace, self._steps = decayed(progress), steps
         samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / shards
         if steps == 0:  # its error is what training must beat, which a few rays would measure badly
             samples = max(samples, min(_MEASURING_RAYS / shards * self.samples_per_ray, _SMALLEST_ROOM / 2))

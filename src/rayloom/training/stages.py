@@ -12,14 +12,21 @@ from torch import Tensor
 from rayloom.compute import devices
 from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
-from rayloom.scene.scene import History, Scene
+from rayloom.scene.scene import Adjustments, History, Scene
 from rayloom.training.bounds import Bounds
 from rayloom.training.optimiser import Parameter
 from rayloom.training.photos import Photos
+from rayloom.volume.volume_scene import VolumeScene
 
 MAX_SECONDS, MAX_STEPS, MAX_SEED = 30 * 86400, 10**9, 2**32 - 1
 
 _USUAL_SAMPLES, _CPU_STEP_SAMPLES, _GPU_STEP_SAMPLES = 600e6, 40e3, 1e6  # that a small network could have had
+_DECAY_SHARE, _LAST_RATE_SHARE = 0.5, 0.01
+
+
+def decayed(progress: float) -> float:
+    """The share of its highest learning rate that a stage has, `progress` into it."""
+    return min(1, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,15 @@ class Budget:
         """The share of it that a scene has had."""
         return history.steps / self.steps if self.steps else history.seconds / (self.seconds or 1)
 
+    def part(self, share: float) -> "Budget":
+        return Budget(steps=max(round(share * self.steps), 1)) if self.steps else Budget(share * (self.seconds or 0))
+
+    def after(self, part: "Budget") -> "Budget":
+        """What is left, and a step at least."""
+        if self.steps:
+            return Budget(steps=max(self.steps - (part.steps or 0), 1))
+        return Budget((self.seconds or 0) - (part.seconds or 0))
+
     def __str__(self) -> str:
         return f"{self.steps} steps" if self.steps else f"{self.seconds:g} s"
 
@@ -55,6 +71,15 @@ class Job(NamedTuple):
     seed: int
     resuming: bool = False  # the scene comes from a checkpoint, and the trainer's `restore` will follow
     surface: NDArray[np.float64] | None = None  # (points, 3) in normalised space, where the user says that things are
+    landmarks: NDArray[np.float64] | None = None  # the same, where the capture says that some are; not on resuming
+    teacher: VolumeScene[Any, Any] | None = None  # in the same space
+    corrections: Adjustments | None = None  # what the teacher found wrong with the photographs
+
+    @property
+    def taught_by(self) -> VolumeScene[Any, Any]:
+        if self.teacher is None:
+            raise ValueError("its teacher is missing")
+        return self.teacher
 
     @property
     def effort(self) -> float:
@@ -110,6 +135,8 @@ class Method(NamedTuple):
         restore: a scene from stored tensors; raises ValueError if they do not fit.
         paper: the settings that its paper has, as far as they are not the defaults.
         takes_surface: whether it can start from a job's `surface`.
+        teacher_share: of a method that takes a teacher, the share of the budget for training one if none is given.
+            Zero, if it can do without.
     """
 
     summary: str
@@ -120,3 +147,4 @@ class Method(NamedTuple):
     stages: Callable[[Any, Job], list[Stage]]
     paper: Mapping[str, float]
     takes_surface: bool = False
+    teacher_share: Callable[[Job], float] | None = None

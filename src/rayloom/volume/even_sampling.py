@@ -7,7 +7,7 @@ import torch
 
 from rayloom.compute.language import Vector, function
 from rayloom.geometry.space import Space
-from rayloom.scene.protocols import Field
+from rayloom.scene.protocols import Medium
 from rayloom.volume.marching import Path
 from rayloom.volume.occupancy import Grid, Occupancy
 from rayloom.volume.sampling import TracingSampler
@@ -30,14 +30,19 @@ def distance_at(grid: Grid, path: Path, share: Vector) -> Vector:
 class PassSampler(TracingSampler, ABC):
     """Each of its passes places all of a ray's samples at once. `boxes` only lends its grid and its bounds."""
 
-    def __init__(self, field: Field, coarse: Field, space: Space, device: torch.device, step: float, side: int) -> None:
+    def __init__(
+        self, field: Medium, coarse: Medium, space: Space, device: torch.device, step: float, side: int
+    ) -> None:
         super().__init__(field, space, device, step)
         self.coarse, self.recordable = coarse, field.recordable and coarse.recordable
         self.boxes = Occupancy(side, space.boxes, device)
 
+    def occupied(self) -> torch.Tensor:
+        return self.boxes.cells
+
     def one_pass(
         self,
-        field: Field,
+        field: Medium,
         place: Callable[[Tracer], None],
         room: tuple[int, int],
         unpruned: Occupancy | None,

@@ -119,6 +119,8 @@ def place_by_weight(ray: int, batch: Batch, division: Division, coarse: Batch, s
 class HierarchicalSampler(PassSampler):
     """`coarse` serves the first pass, and may be the field itself. Training counts that pass `coarse_weight` times."""
 
+    field: Field
+
     def __init__(
         self, field: Field, coarse: Field, space: Space, device: torch.device, division: Division, coarse_weight: float
     ) -> None:

@@ -26,6 +26,8 @@ class Marcher(TracingSampler):
     A ray ends when its transmittance falls below `cutoff`; with zero, it never ends early.
     """
 
+    field: Field
+
     def __init__(
         self, field: Field, space: Space, device: torch.device, *, resolution: int, step: float, cutoff: float = CUTOFF
     ) -> None:

@@ -12,7 +12,7 @@ from rayloom.compute import devices, graphs, threads
 from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
-from rayloom.scene.protocols import Field, Pixels
+from rayloom.scene.protocols import Medium, Pixels
 from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.tracer import Tracer
 
@@ -55,7 +55,7 @@ class _Worker:
 class TracingSampler(ABC):
     """`step` is (1,) the usual distance between samples in the inner box."""
 
-    def __init__(self, field: Field, space: Space, device: torch.device, step: float) -> None:
+    def __init__(self, field: Medium, space: Space, device: torch.device, step: float) -> None:
         self.field, self.sky, self.device, self.recordable = field, space.sky, device, field.recordable
         self.step = torch.tensor([step], device=device)
         rays, samples = _GPU_ROOM if devices.is_gpu(device) else _CPU_ROOM

@@ -15,7 +15,7 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, function, log, reserve, to_int, vector, zeros_like
 from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
-from rayloom.scene.protocols import Field, Pixels, Samples, Shading
+from rayloom.scene.protocols import Medium, Pixels, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
 from rayloom.volume.marching import UNLIMITED, Path, clip, count_samples, next_window, put_sample, write_samples
 from rayloom.volume.occupancy import Grid, Occupancy
@@ -194,7 +194,7 @@ class Tracer:
 
     def __init__(
         self,
-        field: Field,
+        field: Medium,
         occupancy: Occupancy,
         step: Tensor,
         *,
@@ -267,7 +267,10 @@ class Tracer:
         for quota in (*self._quotas[1:], 0):
             begin_round(1, self.batch, *spans)
             self.shader.shade(self.last_round)
-            advance_rays(self._new_runs, self.batch, quota)
+            self.composite(self._new_runs, quota)
+
+    def composite(self, runs: Tensor, quota: int) -> None:
+        advance_rays(runs, self.batch, quota)
 
     def samples_wanted(self) -> int:
         """By the last trace. If that is more than there is room for, some rays were dropped."""

@@ -7,25 +7,35 @@ from torch import Tensor
 
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
-from rayloom.scene.protocols import Field, Pixels, Sampler
+from rayloom.scene.protocols import Field, Medium, Pixels, Sampler
 from rayloom.scene.scene import History, Scene
 
 _NORMAL_REACH = 0.008  # in the inner box; a learned density is rough at smaller scales
 
 
+AnyMedium = TypeVar("AnyMedium", bound=Medium)
 AnyField = TypeVar("AnyField", bound=Field)
 AnySampler = TypeVar("AnySampler", bound=Sampler)
 
 
-class VolumeScene(Scene, Generic[AnyField, AnySampler]):
+class TracedScene(Scene, Generic[AnyMedium, AnySampler]):
+    """It can be trained and shown, but its field cannot be used without its sampler."""
+
     def __init__(
-        self, field: AnyField, sampler: AnySampler, space: Space, history: History, device: torch.device
+        self, field: AnyMedium, sampler: AnySampler, space: Space, history: History, device: torch.device
     ) -> None:
         super().__init__(space, history, device)
         self.field, self.sampler = field, sampler
 
     def trace(self, rays: Rays) -> Pixels:
         return self.sampler.trace(rays)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.field.tensors() | self.sampler.tensors()
+
+
+class VolumeScene(TracedScene[AnyField, AnySampler]):
+    """Its field can also be baked, distilled, edited and meshed."""
 
     def normals(self, points: Tensor, directions: Tensor) -> Tensor:
         """Down the density's gradient, from the corners of a small cube. Density is first turned into opacity, since
@@ -37,6 +47,3 @@ class VolumeScene(Scene, Generic[AnyField, AnySampler]):
             normals += corner * torch.exp(-self.field.density(points + 0.5 * reach * corner)[:, None] * reach * 0.5)
         away = (normals * directions).sum(1, keepdim=True).clamp(min=0)  # as at the back of a thin shell
         return torch.nn.functional.normalize(normals - 2 * away * directions, dim=1)
-
-    def tensors(self) -> dict[str, Tensor]:
-        return self.field.tensors() | self.sampler.tensors()

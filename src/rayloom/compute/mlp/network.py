@@ -7,11 +7,13 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rayloom.compute.mlp.groups import Over
+
 Activation = Literal["none", "exp", "sigmoid"]
 
 # "exp" clamps its argument to this range, but its slope stays its value, so that a clamped density can return.
 EXP_RANGE = (-30.0, 15.0)
-MAX_WIDTH, MAX_LAYERS = 256, 16
+MAX_WIDTH, MAX_LAYERS = 512, 16
 
 
 class Layer(NamedTuple):
@@ -30,7 +32,7 @@ class Output(NamedTuple):
     activation: Activation = "none"
 
     def activated(self, result: Tensor) -> Tensor:
-        value = result[:, : self.width]
+        value = result[..., : self.width]
         if self.activation == "exp":
             return value.clamp(*EXP_RANGE).exp()
         return value.sigmoid() if self.activation == "sigmoid" else value
@@ -46,7 +48,10 @@ class Block(NamedTuple):
     offset: int
 
     def of(self, weights: Tensor) -> Tensor:
-        return weights[self.offset : self.offset + self.rows * self.columns].view(self.rows, self.columns)
+        """From one network's weights, or from a row of them for each of several."""
+        return weights[..., self.offset : self.offset + self.rows * self.columns].unflatten(
+            -1, (self.rows, self.columns)
+        )
 
 
 class Network(NamedTuple):
@@ -104,9 +109,10 @@ class Network(NamedTuple):
 
 
 class Evaluator(Protocol):
-    """Runs one network on one device.
+    """Runs one network on one device; or many of one shape, whose weights lie end to end.
 
-    `over` is a count or a span of rows, as for kernels. Tensors are (rows, width), or (rows,) for a width of one.
+    `over` is a count or a span of rows, as for kernels, or `Groups`, which give each row its own network.
+    Tensors are (rows, width), or (rows,) for a width of one.
     Inputs and their gradients are float32 or float16; all else is float32. A GPU multiplies in float16.
     """
 
@@ -115,19 +121,19 @@ class Evaluator(Protocol):
     def load(self) -> None:
         """Call after the weights have changed."""
 
-    def forward(self, over: int | Tensor, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
+    def forward(self, over: Over, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
         """Outputs that are None are not computed, and inputs that only they need may be None."""
 
     def backward(
         self,
-        over: int | Tensor,
+        over: Over,
         rows: Tensor | None,
         inputs: Sequence[Tensor],
         d_outputs: Sequence[Tensor],
         d_inputs: Sequence[Tensor | None],
         d_weights: Tensor,
     ) -> None:
-        """Writes `d_inputs` and adds to `d_weights`; on the CPU it uses one thread.
+        """Writes `d_inputs` and adds to `d_weights`; on the CPU it uses one thread for each network.
 
         Row i of `d_outputs` and `d_inputs` belongs to row `rows[i]` (int32) of `inputs`, or without `rows` to row i.
         """

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import cache, cuda, graphs
-from rayloom.compute.arguments import Signature, pack
+from rayloom.compute.arguments import Constant, Signature, pack
 from rayloom.compute.emitter import LARGEST_HALF
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, clamp
+from rayloom.compute.mlp.groups import Over, split
 from rayloom.compute.mlp.network import Network
 from rayloom.compute.mlp.tensor_cores_source import Source, backward_source, forward_source, padded
 
@@ -113,8 +114,9 @@ def _load(write: Writer, network: Network, signature: Signature, device: torch.d
 
 
 @kernel
-def scatter_halves(index: int, source: Buffer, places: Buffer, target: Buffer) -> None:
-    target[places[index]] = clamp(source[index], -LARGEST_HALF, LARGEST_HALF)
+def scatter_halves(index: int, source: Buffer, places: Buffer, size: int, padded_size: int, target: Buffer) -> None:
+    network, within = divmod(index, size)
+    target[network * padded_size + places[within]] = clamp(source[index], -LARGEST_HALF, LARGEST_HALF)
 
 
 def _in_vectors(flat: Tensor) -> Tensor:
@@ -140,17 +142,18 @@ class TensorCoreEvaluator:
     def __init__(self, network: Network, weights: Tensor) -> None:
         self.network, self.weights = network, weights
         self._places = _places_in_padded(network, weights.device)
-        self._halves = weights.new_zeros(padded(network).size, dtype=torch.float16)
+        self._sizes = Constant(network.size), padded(network).size
+        self._halves = weights.new_zeros(len(weights) // network.size * padded(network).size, dtype=torch.float16)
 
     def load(self) -> None:
-        scatter_halves(len(self.weights), self.weights, self._places, self._halves)
+        scatter_halves(len(self.weights), self.weights, self._places, *self._sizes, self._halves)
 
-    def forward(self, over: int | Tensor, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
+    def forward(self, over: Over, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
         self._launch(forward_source, over, tuple(inputs), tuple(outputs))
 
     def backward(
         self,
-        over: int | Tensor,
+        over: Over,
         rows: Tensor | None,
         inputs: Sequence[Tensor],
         d_outputs: Sequence[Tensor],
@@ -160,10 +163,10 @@ class TensorCoreEvaluator:
         tensors = (rows, tuple(inputs), tuple(d_outputs), tuple(d_inputs), _in_vectors(d_weights))
         self._launch(backward_source, over, *tensors)
 
-    def _launch(self, write: Writer, over: int | Tensor, *tensors: Any) -> None:
-        signature, words, device, arguments = pack("a network", over, *tensors, _in_vectors(self._halves))
+    def _launch(self, write: Writer, over: Over, *tensors: Any) -> None:
+        signature, words, device, arguments = pack("a network", *split(over), *tensors, _in_vectors(self._halves))
         code, loaded = _load(write, self.network, signature, device)
         most = code.resident_blocks * cuda.multiprocessors(device)
-        blocks = most if isinstance(over, Tensor) else max(1, min(most, math.ceil(over / code.tile)))
+        blocks = max(1, min(most, math.ceil(over / code.tile))) if isinstance(over, int) else most
         unused_scratch = [0] * (code.word_count - len(words))
         graphs.submit(graphs.Launch(device, loaded, words + unused_scratch, blocks, arguments))

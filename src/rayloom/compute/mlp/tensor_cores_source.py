@@ -52,7 +52,7 @@ def _activated(output: Output) -> str:
 class _Pass:
     """Writes one entry point. Value n is `sum{n}` in float32 and `value{n}` in float16."""
 
-    def __init__(self, network: Network, tile: int, over: Signature, needed: list[int]) -> None:
+    def __init__(self, network: Network, tile: int, over: Signature, jobs: Signature, needed: list[int]) -> None:
         self.network, self.padded, self.tile, self.needed = network, padded(network), tile, needed
         self.blocks = {at: block for at, block in enumerate(self.padded.blocks) if block.target in needed}
         self.lines: list[str] = []
@@ -63,6 +63,9 @@ class _Pass:
         else:
             self.parameters = [Parameter("wide_first", None), Parameter("wide_end", None)]
             self.write("first, end = wide_first.to(tl.int32), wide_end.to(tl.int32)")
+        self.grouped = jobs is not None
+        if self.grouped:
+            self.take(jobs=jobs.fields[0], order=jobs.fields[1])
 
     def take(self, **arguments: Signature) -> None:
         """Names the next parameters. A tuple's tensors are numbered."""
@@ -88,22 +91,34 @@ class _Pass:
 
     @contextmanager
     def with_weights(self) -> Iterator[None]:
-        """A block that has no rows skips all of this."""
-        self.write(f"start = first + tl.program_id(0) * {self.tile}")
-        with self.indented("if start < end:"):
+        """A block that has no rows skips all of this. With groups, it loads other weights for each of its jobs."""
+        if not self.grouped:
+            self.write(f"start, stop = first + tl.program_id(0) * {self.tile}, end")
+        each_job = "for job in range(first + tl.program_id(0), end, tl.num_programs(0)):"
+        with self.indented(each_job if self.grouped else "if start < stop:"):
+            if self.grouped:
+                self.write("group = tl.load(jobs + 3 * job).to(tl.int64)")
+                self.write("start, stop = tl.load(jobs + 3 * job + 1), tl.load(jobs + 3 * job + 2)")
             self.write(f"zero, largest = tl.full((), 0.0, tl.float16), tl.full((), {LARGEST_HALF}, tl.float16)")
             for side in sorted(set(self.padded.widths)):
                 self.write(f"down{side}, across{side} = tl.arange(0, {side})[:, None], tl.arange(0, {side})[None, :]")
             for at, block in self.blocks.items():
                 place = f"{block.offset} + down{block.rows} * {block.columns} + across{block.columns}"
-                self.write(f"weights{at} = tl.load(weights + {place})")
+                self.write(f"weights{at} = tl.load({self.own('weights', self.padded)} + {place})")
             yield
+
+    def own(self, weights: str, network: Network) -> str:
+        """Where the weights of the job's network begin."""
+        return f"{weights} + group * {network.size}" if self.grouped else weights
 
     @contextmanager
     def tiles(self) -> Iterator[None]:
-        with self.indented(f"for top in range(start, end, tl.num_programs(0) * {self.tile}):"):
+        stride = self.tile if self.grouped else f"tl.num_programs(0) * {self.tile}"
+        with self.indented(f"for top in range(start, stop, {stride}):"):
             self.write(f"row = top + tl.arange(0, {self.tile})[:, None]")
-            self.write("live = row < end")
+            self.write("live = row < stop")
+            if self.grouped:
+                self.write("row = tl.load(order + row, mask=live, other=0)")
             yield
 
     def rows_of(self, tensor: str, value: int, width: int, row: str = "row") -> str:
@@ -159,8 +174,8 @@ class _Pass:
 
 
 def forward_source(network: Network, signature: Signature, tile: int) -> Source:
-    over, inputs, outputs, weights = signature.fields
-    code = _Pass(network, tile, over, network.needed_for(outputs.fields))
+    over, jobs, inputs, outputs, weights = signature.fields
+    code = _Pass(network, tile, over, jobs, network.needed_for(outputs.fields))
     code.take(input=inputs, output=outputs, weights=weights)
     with code.with_weights(), code.tiles():
         code.values(inputs.fields)
@@ -177,8 +192,8 @@ def _is_wide(block: Block) -> bool:
 
 
 def backward_source(network: Network, signature: Signature, tile: int) -> Source:
-    over, rows, inputs, d_outputs, d_inputs, d_weights, weights = signature.fields
-    code = _Pass(network, tile, over, network.needed_for(network.outputs))
+    over, jobs, rows, inputs, d_outputs, d_inputs, d_weights, weights = signature.fields
+    code = _Pass(network, tile, over, jobs, network.needed_for(network.outputs))
     code.take(rows=rows, input=inputs, d_output=d_outputs, d_input=d_inputs, d_weights=d_weights, weights=weights)
     with code.with_weights():
         for at, block in code.blocks.items():
@@ -215,7 +230,7 @@ def _layer_gradient(code: _Pass, value: int) -> None:
 def _add_weight_gradient(code: _Pass, at: int) -> None:
     block, whole = code.network.blocks[at], code.blocks[at]
     down, across = f"down{whole.rows}", f"across{whole.columns}"
-    place = f"d_weights + {block.offset} + {down} * {block.columns} + {across}"
+    place = f"{code.own('d_weights', code.network)} + {block.offset} + {down} * {block.columns} + {across}"
     total = f"tl.trans(d_weights{at})" if _is_wide(whole) else f"d_weights{at}"
     mask = f"({down} < {block.rows}) & ({across} < {block.columns})"
     code.write(f"tl.atomic_add({place}, {total}, mask={mask}, sem='relaxed')")

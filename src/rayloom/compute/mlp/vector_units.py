@@ -11,14 +11,17 @@ from llvmlite import ir
 from torch import Tensor
 
 from rayloom.compute import cpu, graphs, threads
-from rayloom.compute.arguments import Record, Signature, pack
+from rayloom.compute.arguments import Constant, Record, Signature, pack
 from rayloom.compute.emitter import FLOAT, LONG, Layout, Memory, Value
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer
+from rayloom.compute.mlp.groups import Groups, Over, split
 from rayloom.compute.mlp.network import EXP_RANGE, Block, Network, Output
 from rayloom.compute.mlp.vector_product import Matrix, ProductEmitter, VectorUnit
 
-TILE = 48  # a multiple of every register block's height, and of every vector's length
+_TILE = 48  # a multiple of every register block's height, and of every vector's length
+_GROUPED_PARTS = 8  # for each thread, since jobs differ in length
+_GROUPED_TILE = 16  # a tiny network often gets only a few rows
 
 
 class _Pass(ProductEmitter):
@@ -30,7 +33,8 @@ class _Pass(ProductEmitter):
         super().__init__(ir.IRBuilder(function.append_basic_block()), VectorUnit.of(processor))
         words, part, parts = function.args
         reader = (self.builder.load(self.builder.gep(words, [LONG(at)])) for at in itertools.count())
-        span, *self.arguments = self._unpack(signature, reader)
+        span, self.grouped, *self.arguments = self._unpack(signature, reader)
+        self.tile, self.offset = _GROUPED_TILE if self.grouped else _TILE, LONG(0)
         first, end = (self.convert(self.load(span, at), LONG) for at in (0, 1)) if isinstance(span, Memory) else span
         self.first, self.end = (
             self.apply("add", first, self.apply("sdiv", self.apply("mul", self.apply("sub", end, first), cut), parts))
@@ -46,12 +50,31 @@ class _Pass(ProductEmitter):
 
     @contextmanager
     def tiles(self) -> Iterator[None]:
-        count = self.apply("sub", self.end, self.first)
-        with self.loop(self.apply("sdiv", self.apply("add", count, TILE - 1), TILE)) as tile:
-            self.top = self.apply("add", self.first, self.apply("mul", tile, TILE))
-            self.live = self.minimum(self.apply("sub", self.end, self.top), TILE)
-            yield
+        with self._jobs() as (first, end):
+            count = self.apply("sub", end, first)
+            with self.loop(self.apply("sdiv", self.apply("add", count, self.tile - 1), self.tile)) as tile:
+                self.top = self.apply("add", first, self.apply("mul", tile, self.tile))
+                self.live = self.minimum(self.apply("sub", end, self.top), self.tile)
+                yield
         self.builder.ret_void()
+
+    @contextmanager
+    def _jobs(self) -> Iterator[tuple[Value, Value]]:
+        """Without groups, the span itself is the one job."""
+        if not self.grouped:
+            yield self.first, self.end
+            return
+        with self.loop(self.apply("sub", self.end, self.first)) as job:
+            network, first, end = self.parts(
+                self.convert(self.load(self.grouped[0], self.apply("add", self.first, job)), LONG)
+            )
+            self.offset = self.apply("mul", network, self.network.size)
+            yield first, end
+
+    def index(self, row: Value) -> Value:
+        """Where one of the tile's rows lies in the caller's tensors."""
+        place = self.apply("add", self.top, row)
+        return self.load(self.grouped[1], place) if self.grouped else place
 
     def row_of(self, memory: Memory, index: Value) -> Value:
         return self.broadcast(self.load(memory, index), memory.layout.width or 1)
@@ -59,18 +82,18 @@ class _Pass(ProductEmitter):
     def copy_out(self, matrix: Matrix, memory: Memory) -> None:
         with self.loop(self.live) as row:
             value = self.read(matrix, row, 0, matrix.columns)
-            self.store(memory, self.apply("add", self.top, row), value if memory.layout.width else self.parts(value)[0])
+            self.store(memory, self.index(row), value if memory.layout.width else self.parts(value)[0])
 
     def block(self, weights: Memory, block: Block, rows: int, columns: int) -> Matrix:
-        return Matrix(self.builder.gep(weights.pointer, [LONG(block.offset)]), rows, columns)
+        return Matrix(self.builder.gep(weights.pointer, [self.apply("add", self.offset, block.offset)]), rows, columns)
 
     def values(
         self, needed: list[int], rows: Memory | None, inputs: list[Memory], flipped: Memory
     ) -> dict[int, Matrix]:
         """The tile's inputs and layer results. A short tile repeats its last sample."""
-        values = {value: self.matrix(TILE, self.network.widths[value]) for value in needed}
-        with self.loop(TILE) as row:
-            index = self.apply("add", self.top, self.minimum(row, self.apply("sub", self.live, 1)))
+        values = {value: self.matrix(self.tile, self.network.widths[value]) for value in needed}
+        with self.loop(self.tile) as row:
+            index = self.index(self.minimum(row, self.apply("sub", self.live, 1)))
             index = index if rows is None else self.load(rows, index)
             for value in values.keys() & range(len(inputs)):
                 self.write(values[value], row, 0, self.row_of(inputs[value], index))
@@ -82,10 +105,10 @@ class _Pass(ProductEmitter):
 
     def activated(self, values: dict[int, Matrix], output: Output, *, slope: bool = False) -> Matrix:
         """The output's columns are first packed together, so that the activation fills whole vectors."""
-        packed, lanes = self.matrix(TILE, output.width), self.unit.lanes
-        with self.loop(TILE) as row:
+        packed, lanes = self.matrix(self.tile, output.width), self.unit.lanes
+        with self.loop(self.tile) as row:
             self.write(packed, row, 0, self.read(values[output.value], row, 0, output.width))
-        flat = Matrix(packed.pointer, TILE * output.width // lanes, lanes)
+        flat = Matrix(packed.pointer, self.tile * output.width // lanes, lanes)
         with self.loop(flat.rows) as row:
             value = self.read(flat, row, 0, lanes)
             if output.activation == "exp":
@@ -105,11 +128,11 @@ class _Pass(ProductEmitter):
             for output, d_output in zip(self.network.outputs, d_outputs, strict=True)
             if output.value == value
         ]
-        with self.loop(TILE) as row:
+        with self.loop(self.tile) as row:
             self.write(gradient, row, 0, ir.VectorType(FLOAT, gradient.columns)(None))
         for slope, d_output in taps:
             with self.loop(self.live) as row:
-                incoming = self.row_of(d_output, self.apply("add", self.top, row))
+                incoming = self.row_of(d_output, self.index(row))
                 change = self.apply("mul", self.read(slope, row, 0, slope.columns), incoming)
                 self.write(gradient, row, 0, self.apply("add", self.read(gradient, row, 0, slope.columns), change))
 
@@ -138,7 +161,7 @@ def backward_module(network: Network, signature: Signature, processor: cpu.Proce
                 emit.product(d_block, [(gradients[block.target].transpose(), values[value])], add=True)
             if value < len(inputs) and d_inputs[value] is None:
                 continue
-            gradients[value] = gradient = emit.matrix(TILE, network.widths[value])
+            gradients[value] = gradient = emit.matrix(emit.tile, network.widths[value])
             if tapped := any(output.value == value for output in network.outputs):
                 emit.seed_gradient(gradient, value, values, d_outputs)
             terms = [(gradients[b.target], emit.block(weights, b, b.rows, b.columns)) for b in readers]
@@ -155,8 +178,9 @@ def _load(write: Any, network: Network, signature: Signature, processor: cpu.Pro
 
 
 @kernel
-def gather(index: int, source: Buffer, order: Buffer, target: Buffer) -> None:
-    target[index] = source[order[index]]
+def gather(index: int, source: Buffer, order: Buffer, size: int, target: Buffer) -> None:
+    within = index % size
+    target[index] = source[index - within + order[within]]
 
 
 @functools.cache
@@ -175,14 +199,14 @@ class VectorUnitEvaluator:
         self._flipped = torch.empty_like(weights)  # each block transposed, as the forward products read it
 
     def load(self) -> None:
-        gather(len(self.weights), self.weights, self._order, self._flipped)
+        gather(len(self.weights), self.weights, self._order, Constant(self.network.size), self._flipped)
 
-    def forward(self, over: int | Tensor, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
+    def forward(self, over: Over, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> None:
         self._launch(forward_module, over, 2 * threads.count(), tuple(inputs), tuple(outputs), self._flipped)
 
     def backward(
         self,
-        over: int | Tensor,
+        over: Over,
         rows: Tensor | None,
         inputs: Sequence[Tensor],
         d_outputs: Sequence[Tensor],
@@ -190,9 +214,11 @@ class VectorUnitEvaluator:
         d_weights: Tensor,
     ) -> None:
         tensors = (rows, tuple(inputs), tuple(d_outputs), tuple(d_inputs), d_weights, self.weights, self._flipped)
-        self._launch(backward_module, over, 1, *tensors)
+        self._launch(
+            backward_module, over, _GROUPED_PARTS * threads.count() if isinstance(over, Groups) else 1, *tensors
+        )
 
-    def _launch(self, write: Any, over: int | Tensor, parts: int, *tensors: Any) -> None:
-        signature, words, device, arguments = pack("a network", over, *tensors)
+    def _launch(self, write: Any, over: Over, parts: int, *tensors: Any) -> None:
+        signature, words, device, arguments = pack("a network", *split(over), *tensors)
         code = _load(write, self.network, signature, self.processor)
         graphs.submit(graphs.Launch(device, code, words, parts, arguments))
