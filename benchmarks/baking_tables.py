@@ -9,7 +9,7 @@ from engine_tables import frame_milliseconds
 from page_client import CHROMIUM_FLAGS, Page
 
 import rayloom
-from rayloom.api.models import FORMS
+from rayloom.api.models import FORMS, METHODS
 
 
 def baking(bench: Bench) -> Iterator[Row]:
@@ -18,7 +18,7 @@ def baking(bench: Bench) -> Iterator[Row]:
     for capture in bench.captures:
         bench.train(capture, *(("--seconds", bench.options.seconds[0]) if bench.options.seconds else ()))
         field = bench.command("eval", bench.model, capture)["psnr"]
-        for form in bench.options.form or FORMS:
+        for form in bench.options.form or [form for form in FORMS if form not in METHODS]:
             line = ("bake", bench.model, "-o", baked, "--force", "--as", form)
             for tuning in (("--capture", capture), ()):
                 bench.command(*line, *tuning, "--steps", 21, "--set", "resolution=64")  # compiles

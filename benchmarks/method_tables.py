@@ -11,7 +11,7 @@ from typing import Any
 from bench import Bench, Row
 
 import rayloom
-from rayloom.api.models import METHODS
+from rayloom.api.models import FORMS, METHODS
 from rayloom.compute import devices
 from rayloom.fields.networks import NetworkSettings
 from rayloom.synthetic.scenes import write_capture
@@ -26,15 +26,15 @@ _ABLATION_COLUMNS = ("Setting", "A step", "PSNR", "A step, published", "PSNR, pu
 _ZOOMS = (0.25, 0.35, 0.5, 0.7, 1, 1.4, 2, 3)
 
 
-def _capture(bench: Bench, path: Path) -> rayloom.Capture:
+def capture_at(bench: Bench, path: Path) -> rayloom.Capture:
     return rayloom.load_capture(path).downscaled(bench.options.downscale).holding_out(8)
 
 
-def _some_cameras(capture: rayloom.Capture) -> list[rayloom.Camera]:
+def some_cameras(capture: rayloom.Capture) -> list[rayloom.Camera]:
     return [view.camera for view in capture.held_out[:: -(-len(capture.held_out) // _TIMED_VIEWS)]]
 
 
-def _milliseconds(scene: rayloom.Scene, cameras: Sequence[rayloom.Camera]) -> float:
+def milliseconds(scene: rayloom.Scene, cameras: Sequence[rayloom.Camera]) -> float:
     scene.render(cameras[0].downscaled(2))
     began = time.perf_counter()
     for camera in cameras:
@@ -52,31 +52,56 @@ def _never_ending_early(bench: Bench, scene: rayloom.Scene) -> rayloom.Scene:
 
 def methods(bench: Bench) -> Iterator[Row]:
     """The methods at equal time"""
-    for path, method in itertools.product(bench.captures, bench.options.method or METHODS):
-        seconds, size = bench.seconds(120, 180), ("--downscale", bench.options.downscale)
-        bench.train(path, "--method", method, "--seconds", seconds, *size)
-        scores, scene = bench.command("eval", bench.model, path, *size), rayloom.load(bench.model, device=bench.device)
-        yield {
-            "Capture": path.name,
-            "Method": f"`{method}`",
-            "Budget": f"{seconds:g} s",
-            "PSNR": f"{scores['psnr']:.2f}",
-            "SSIM": f"{scores['ssim']:.3f}",
-            "Frame": f"{_milliseconds(scene, _some_cameras(_capture(bench, path))):,.0f} ms",
-            "File": f"{bench.model.stat().st_size / 1e6:.1f} MB",
-        }
+    seconds, size, baked = bench.seconds(120, 180), ("--downscale", bench.options.downscale), bench.scratch / "baked"
+    for path in bench.captures:
+        cameras, points = some_cameras(capture_at(bench, path)), {}
+        for method in bench.options.method or [each for each in METHODS if each != "nex"]:  # it refuses most captures
+            bench.train(path, "--method", method, "--seconds", seconds, *size)
+            models = {f"`{method}`": bench.model}
+            if method in FORMS:
+                bench.command("bake", bench.model, "-o", baked, "--force", "--as", method)
+                models[f"`{method}`, baked"] = baked
+            for name, model in models.items():
+                scores = bench.command("eval", model, path, *size)
+                frame = milliseconds(rayloom.load(model, device=bench.device), cameras)
+                points[name.replace("`", "")] = frame, scores["psnr"]
+                yield {
+                    "Capture": path.name,
+                    "Method": name,
+                    "Budget": f"{seconds:g} s",
+                    "PSNR": f"{scores['psnr']:.2f}",
+                    "SSIM": f"{scores['ssim']:.3f}",
+                    "Frame": f"{frame:,.{1 if frame < 10 else 0}f} ms",
+                    "File": f"{model.stat().st_size / 1e6:.1f} MB",
+                }
+        plot_methods(points, bench.options.plots / f"methods-{path.name}.png")
+
+
+def plot_methods(points: dict[str, tuple[float, float]], path: Path) -> None:
+    """Each is the milliseconds of a frame, and the PSNR."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.scatter(*zip(*points.values(), strict=True))
+    for index, (name, point) in enumerate(sorted(points.items(), key=lambda item: item[1][1])):
+        axes.annotate(name, point, (0, 6 if index % 2 else -13), textcoords="offset points", ha="center")
+    axes.set(xlabel="A frame (ms)", ylabel="PSNR (dB)", xscale="log")
+    axes.margins(0.1)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
 
 
 def networks(bench: Bench) -> Iterator[Row]:
     """At equal network sizes"""
-    capture, seconds = _capture(bench, bench.captures[0]), bench.seconds(120, 180)
+    capture, seconds = capture_at(bench, bench.captures[0]), bench.seconds(120, 180)
 
     def row(name: str, scene: rayloom.Scene, spent: float | None = None) -> Row:
         return {
             "Scene": name,
             "Training": f"{spent or scene.history.seconds:.0f} s",
             "PSNR": f"{rayloom.evaluate(scene, capture).psnr:.2f}",
-            "Frame": f"{_milliseconds(scene, _some_cameras(capture)):,.0f} ms",
+            "Frame": f"{milliseconds(scene, some_cameras(capture)):,.0f} ms",
         }
 
     def train(method: str, share: float, **settings: float) -> rayloom.Scene:
@@ -103,7 +128,7 @@ def _trend(values: Sequence[float], noise: float) -> str:
 
 def ablations(bench: Bench) -> Iterator[Row]:
     """EfficientNeRF's ablations"""
-    capture, rays = _capture(bench, bench.captures[0]), 4096 if bench.gpu else 256
+    capture, rays = capture_at(bench, bench.captures[0]), 4096 if bench.gpu else 256
     # As in the paper, every run has the same steps of the same rays, so that more samples take more time.
     shared = {"most_rays": rays, "batch": 512 * rays, "fine_samples": 5, "most_fine_samples": 640}
     for name, published in _PUBLISHED.items():
@@ -123,13 +148,13 @@ def foreground(bench: Bench) -> Iterator[Row]:
     """NSVF's frame against the share of foreground"""
     from matplotlib.figure import Figure
 
-    capture = _capture(bench, bench.captures[0])
+    capture = capture_at(bench, bench.captures[0])
     scene = rayloom.train(capture, method="nsvf", seconds=bench.seconds(30, 15), device=bench.device)
     scenes, points = {"Early termination": scene, "None": _never_ending_early(bench, scene)}, []
     for zoom in _ZOOMS:
-        cameras = [dataclasses.replace(each, fx=zoom * each.fx, fy=zoom * each.fy) for each in _some_cameras(capture)]
+        cameras = [dataclasses.replace(each, fx=zoom * each.fx, fy=zoom * each.fy) for each in some_cameras(capture)]
         share = statistics.fmean(float((scene.render(camera).opacity > 0.5).float().mean()) for camera in cameras)
-        times = {name: _milliseconds(each, cameras) for name, each in scenes.items()}
+        times = {name: milliseconds(each, cameras) for name, each in scenes.items()}
         points.append((100 * share, *times.values()))
         yield {"Zoom": f"{zoom:g}", "Foreground": f"{share:.0%}"} | {name: f"{ms:.1f} ms" for name, ms in times.items()}
     figure, (shares, early, whole) = Figure(figsize=(6, 3.2), layout="constrained"), zip(*points, strict=True)

@@ -21,6 +21,8 @@ TABLES = {  # each is imported only when it is asked for, since some need the ex
     "poses": "capture_tables:poses",
     "scale": "capture_tables:scale",
     "methods": "method_tables:methods",
+    "frames": "frame_tables:frames",
+    "heads": "frame_tables:heads",
     "networks": "method_tables:networks",
     "ablations": "method_tables:ablations",
     "foreground": "method_tables:foreground",

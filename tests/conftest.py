@@ -2,6 +2,7 @@ import functools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -46,6 +47,17 @@ def wire(tmp_path_factory):
 @pytest.fixture(scope="session")
 def landscape(tmp_path_factory):
     return _generated("landscape", tmp_path_factory, size=96, views=64, test_views=4)
+
+
+@pytest.fixture(scope="session")
+def forward_facing(tmp_path_factory):
+    def ahead(camera):
+        aside = np.array([camera.position[0], 0, camera.position[1]]) / 8
+        return rayloom.Camera.looking_at(
+            np.add(aside, (0, -4, 1.5)), np.add(aside, (0, 4, 0.3)), width=96, height=72, focal=100
+        )
+
+    return _generated("landscape", tmp_path_factory, size=96, views=20, test_views=3, through=ahead)
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,7 @@ def test_snerg_changes_with_the_view_before_any_tuning(trained, still_life):
 
 
 def test_snergs_last_stage_changes_only_the_tiny_network_and_lowers_the_error(trained):
-    volume, rows = baking.bake_volume(trained, Snerg, None, lambda status: None)
+    volume, rows = baking.bake_volume(trained, Snerg, {}, lambda status: None)
     tuner = tuning.stages(volume, rows, Renderings(trained, volume.cells.side))[-1].start()
     optimiser, errors = Optimiser(tuner.parameters), []
     for step in range(40):

@@ -13,6 +13,7 @@ from pretend_gpu import GPU, pretend_gpu
 
 import rayloom
 from rayloom import nn
+from rayloom.api.models import FORMS
 from rayloom.compute import cuda
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
@@ -60,11 +61,12 @@ def rehearse_baking(scene, outdoors, still_life, folder):
     rayloom.bake(baked, "nerftree", steps=1, settings=COARSE).render(baked.history.cameras[0])
 
 
-def rehearse_methods(still_life, juggler, folder):
+def rehearse_methods(teacher, still_life, juggler, folder):
     """Pruning needs 200 steps."""
     (folder / "points.xyz").write_text("0 0 0\n0 0 0.2\n")
     for method, capture, options in (
-        ("nerf", still_life, {}),
+        ("derf", still_life, {}),
+        ("kilonerf", still_life, {"teacher": teacher, "settings": {"batch": 2**11, "cells": 6, "grid": 32}}),
         ("mipnerf", still_life, {}),
         ("efficientnerf", still_life, {"steps": 50}),
         ("plenoxels", still_life, {"steps": 250}),
@@ -76,6 +78,22 @@ def rehearse_methods(still_life, juggler, folder):
         box = rayloom.Box(scene.space.centre, [scene.space.radius] * 3)
         rayloom.Edit(scene).copy(box, shift=(0, 0, 1)).scene().save(folder / "edited")
         for each in (scene, rayloom.load(folder / "edited"), VoxelView(scene)):
+            assert each.render(capture.cameras[0].downscaled(8), normals=True).rgb.device == GPU
+
+
+def rehearse_fast_methods(still_life, forward_facing, folder):
+    for method, capture, settings in (
+        ("donerf", still_life, {"oracle_rays": 64}),
+        ("autoint", forward_facing, {}),
+        ("fastnerf", still_life, {}),
+        ("nex", forward_facing, {}),
+    ):
+        options = {"steps": 10, "settings": {"batch": 2**11} | settings, "output": folder / method}
+        scenes = [rayloom.train(capture.downscaled(4), method=method, **options)]
+        if method in FORMS:
+            tuning = {"steps": 1, "settings": COARSE} if method == "fastnerf" else {}
+            rayloom.bake(scenes[0], method, output=folder / method, force=True, **tuning)
+        for each in (*scenes, rayloom.load(folder / method)):
             assert each.render(capture.cameras[0].downscaled(8), normals=True).rgb.device == GPU
 
 
@@ -104,7 +122,7 @@ def rehearse_fitting(folder):
 
 
 @pytest.fixture(scope="module")
-def rehearsal(still_life, landscape, juggler, tmp_path_factory):
+def rehearsal(still_life, landscape, forward_facing, juggler, tmp_path_factory):
     """Trains, stops, resumes and renders on a pretended GPU."""
     output = tmp_path_factory.mktemp("gpu") / "a.rayloom"
 
@@ -124,7 +142,8 @@ def rehearsal(still_life, landscape, juggler, tmp_path_factory):
             options = {"channels": ("rgb", "depth", "normal"), "background": background, "force": True}
             rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
         rehearse_baking(scene, outdoors, still_life, output.parent)
-        rehearse_methods(still_life, juggler, output.parent)
+        rehearse_methods(scene, still_life, juggler, output.parent)
+        rehearse_fast_methods(still_life, forward_facing, output.parent)
         rehearse_fitting(output.parent)
         rayloom.export(scene, output.with_name("a.glb"), resolution=32, texture=True, texture_size=256)
     return output, scores, graphs_in_training

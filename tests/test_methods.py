@@ -26,7 +26,9 @@ from rayloom.synthetic.scenes import photograph
 from rayloom.training.settings import checked
 from rayloom.training.voxel_trainer import voxel_scene
 
-FLOORS = {"frequency": 19.5, "nerf": 18, "mipnerf": 18, "efficientnerf": 19, "nsvf": 24, "plenoxels": 25}
+FIELDS = {"frequency": 19.5, "nerf": 18, "mipnerf": 18, "efficientnerf": 19, "nsvf": 24, "plenoxels": 25}
+FIELDS |= {"kilonerf": 25, "derf": 18, "fastnerf": 19}
+FLOORS = FIELDS | {"donerf": 18, "autoint": 15}
 each_method = pytest.mark.parametrize("method", FLOORS)
 
 
@@ -35,7 +37,7 @@ def score(scene, capture):
 
 
 def test_every_method_is_tested():
-    assert {"ngp", *FLOORS} == set(METHODS)
+    assert {"ngp", "nex", *FLOORS} == set(METHODS)
 
 
 @each_method
@@ -55,7 +57,19 @@ def test_it_learns_a_landscape_with_its_sky(method, landscape):
     assert score(rayloom.train(capture, method=method, steps=500), capture) > nearest_photograph_psnr(capture) + 1
 
 
-@each_method
+@pytest.mark.parametrize("method", [method for method in FLOORS if method not in FIELDS])
+def test_one_with_no_field_opens_again_and_refuses_what_needs_one(method, trained_by, still_life, tmp_path):
+    trained_by(method).save(tmp_path / "a")
+    scene, camera = rayloom.load(tmp_path / "a", device="cpu"), still_life.held_out[0].camera
+    assert torch.equal(scene.render(camera).rgb, trained_by(method).render(camera).rgb)
+    beside = rayloom.Box(np.add(scene.space.centre, 5 * scene.space.radius), [scene.space.radius] * 3)
+    assert scene.render(camera, crop=beside).opacity.max() == 0
+    for work in (rayloom.bake, rayloom.Edit, rayloom.extract_mesh):
+        with pytest.raises(rayloom.RayloomError, match=f"{method} has no (field|volume) to"):
+            work(scene)
+
+
+@pytest.mark.parametrize("method", FIELDS)
 def test_it_opens_again_and_is_baked_meshed_and_edited(method, trained_by, still_life, tmp_path):
     trained_by(method).save(tmp_path / "a")
     scene, camera = rayloom.load(tmp_path / "a", device="cpu"), still_life.held_out[0].camera.downscaled(2)
@@ -69,7 +83,7 @@ def test_it_opens_again_and_is_baked_meshed_and_edited(method, trained_by, still
     assert np.ptp(rayloom.extract_mesh(scene, resolution=32).vertices, axis=0)[:2] == pytest.approx([2, 2], abs=0.2)
 
 
-@pytest.mark.parametrize("method", ["nerf", "efficientnerf", "nsvf", "plenoxels"])
+@pytest.mark.parametrize("method", ["derf", "efficientnerf", "nsvf", "plenoxels"])
 def test_resuming_ends_where_one_run_would(method, trained_by, still_life, tmp_path):
     def stop(status):
         if status.task == "training" and status.done > 0.35:
@@ -93,6 +107,10 @@ def test_the_presets_have_the_papers_networks():
     fine, coarse = (design.network().widths[2:] for design in paper_settings("efficientnerf").designs())
     assert fine == (*[256] * 9, 1, 256, 27) and coarse == (*[128] * 5, 1, 128, 27)
     assert sum(paper_settings("nsvf").design.network().inputs[:2]) == 416
+    assert sine_design(paper_settings("kilonerf")).network().widths == (4, 60, 28, 32, 32, 1, 32, 3)
+    assert paper_settings("fastnerf").design().network().widths[3:] == (*[384] * 8, 1, *[128] * 4, 8, 8, 8, 8)
+    assert paper_settings("donerf").oracle().widths == (7, 3 * 128, *[256] * 8, 128)
+    assert paper_settings("nex").design().network().widths[3:] == (*[384] * 6, 12, 64, 64, 64, 8, 8, 8, 8)
     assert [paper_settings(method).batch >= 2**18 for method in METHODS] == [True] * len(METHODS)
 
 

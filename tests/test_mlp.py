@@ -346,8 +346,8 @@ def test_products_cross_compile_to_vector_instructions(processor, instruction):
     inputs, outputs = (torch.empty(1, 32).half(), torch.empty(1, 16).half()), (torch.empty(1), torch.empty(1, 3))
     weights = torch.empty(network.size)
     for write, arguments in [
-        (forward_module, ((0, 1), inputs, outputs, weights)),
-        (backward_module, ((0, 1), None, inputs, outputs, (inputs[0], None), weights, weights, weights)),
+        (forward_module, ((0, 1), None, inputs, outputs, weights)),
+        (backward_module, ((0, 1), None, None, inputs, outputs, (inputs[0], None), weights, weights, weights)),
     ]:
         module = cpu.optimised(write(network, flatten(arguments, [], set()), target), target)
         assembly = target.machine().emit_assembly(module)

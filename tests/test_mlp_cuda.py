@@ -187,7 +187,7 @@ def test_networks_that_fit_can_launch(network, architecture):
 
 def test_a_warm_start_does_not_import_triton(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYLOOM_CACHE", str(tmp_path))
-    tensors = ((0, 8), (torch.zeros(8, 32), None), (torch.zeros(8), None), torch.zeros(8, 8).half())
+    tensors = ((0, 8), None, (torch.zeros(8, 32), None), (torch.zeros(8), None), torch.zeros(8, 8).half())
     arguments = (forward_source, radiance_network(1), flatten(tensors, [], set()), 90)
     cold = tensor_cores.built(*arguments)
     assert cold.binary.cubin.startswith(b"\x7fELF")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+_WAVE_GAIN = 6.0  # at one, the waves are too faint beside the direction to bend any unit, and detail comes late
 _NESTED_RADIUS = 2.0  # lines are contracted from about this far out
 
 
@@ -92,13 +93,13 @@ def waves(values: Tensor, frequencies: int) -> tuple[Tensor, Tensor]:
 
 
 def _inputs(shape: IntegralShape, lines: Lines, s: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """Each wave of the point is divided by its rate, so that its derivative has an amplitude of one."""
+    """Each wave of the point is divided by its rate, so that all have derivatives of one amplitude."""
     (angles, rates), turned = (
         waves(points, shape.frequencies),
         waves(lines.direction / 2, shape.direction_frequencies)[0],
     )
     steady = lines.direction, turned.sin().flatten(1), torch.ones_like(s)
-    return torch.cat([s, points, (angles.sin() / rates).flatten(1), *steady], 1), angles
+    return torch.cat([s, points, (angles.sin() * (_WAVE_GAIN / rates)).flatten(1), *steady], 1), angles
 
 
 def _joined(results: Tensor) -> Tensor:
@@ -118,7 +119,9 @@ def integrand(shape: IntegralShape, weights: Tensor, lines: Lines, s: Tensor) ->
     """The grad network, dΦ/ds: each layer carries its values' derivatives beside them."""
     (first, *others), (points, tangents) = shape.split(weights), lines.points(s)
     values, angles = _inputs(shape, lines, s, points)
-    slopes = torch.cat([torch.ones_like(s), tangents, (angles.cos() * tangents[:, :, None]).flatten(1)], 1)
+    slopes = torch.cat(
+        [torch.ones_like(s), tangents, (angles.cos() * (_WAVE_GAIN * tangents[:, :, None])).flatten(1)], 1
+    )
     sums = torch.bmm(values.expand(2, -1, -1), first)
     slopes = torch.bmm(slopes.expand(2, -1, -1), first[:, : slopes.shape[1]])
     for matrix in others:

@@ -132,15 +132,18 @@ class SectionShader:
         chance = torch.rand(count, 1, generator=medium.generator, device=rows.device)
         places = near + length * (torch.arange(medium.probes, device=rows.device) + chance) / medium.probes
 
+        def probed(weights: Tensor, part: slice, s: Tensor) -> Tensor:
+            each = lines.chosen(torch.arange(part.start, part.stop, device=s.device).repeat_interleave(s.shape[1]))
+            return integrand(medium.shape, weights, each, s.reshape(-1, 1)).view(*s.shape, 4)
+
         @torch.enable_grad()
         def learn(part: slice) -> tuple[Tensor, Tensor]:
-            weights, s = medium.weights.detach().requires_grad_(), places[part]
-            each = lines.chosen(torch.arange(part.start, part.stop, device=s.device).repeat_interleave(medium.probes))
-            found = integrand(medium.shape, weights, each, s.reshape(-1, 1)).view(len(s), medium.probes, 4)
-            return torch.autograd.grad(found.mean(1), weights, d_means[part])[0], found.detach()[:, [0, -1]]
+            weights, ends = medium.weights.detach().requires_grad_(), torch.cat([near[part], (near + length)[part]], 1)
+            (d_weights,) = torch.autograd.grad(probed(weights, part, places[part]).mean(1), weights, d_means[part])
+            return d_weights, probed(medium.weights, part, ends)
 
-        d_weights, ends = zip(*_in_parts(learn, count, medium.rows // (2 * medium.probes), rows.device), strict=True)
+        d_weights, at_ends = zip(*_in_parts(learn, count, medium.rows // medium.probes, rows.device), strict=True)
         medium.parameters[0].gradient.add_(torch.stack(d_weights).sum(0))
-        # Moving an end takes in what lies there, which the nearest probe tells.
-        growth = ((torch.cat(ends) - means.detach()[:, None]) * d_means[:, None]).sum(2) / length + d_length
+        # Moving an end outwards takes in the integrand that lies there.
+        growth = ((torch.cat(at_ends) - means.detach()[:, None]) * d_means[:, None]).sum(2) / length + d_length
         self.d_edges = growth * growth.new_tensor([-1, 1])

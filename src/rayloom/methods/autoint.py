@@ -25,7 +25,7 @@ from rayloom.volume.volume_scene import TracedScene
 
 SectionScene = TracedScene[SectionMedium, SectionSampler]
 
-_KEPT_SHARE = 0.2
+_KEPT_SHARE, _FAINT_DENSITY = 0.2, 1e-3
 _BOUNDS_SIDE = 64
 
 
@@ -33,7 +33,7 @@ _BOUNDS_SIDE = 64
 class Settings(RaySettings):
     layers: int = setting(4, 1, 12, "in each of the two integral networks")
     width: int = setting(64, 4, MAX_WIDTH, "of those")
-    frequencies: int = setting(6, 1, 16, "in the encoding of the point")
+    frequencies: int = setting(5, 1, 16, "in the encoding of the point")
     direction_frequencies: int = setting(2, 1, 8, "in the encoding of the direction")
     sections: int = setting(8, 1, 64, "on each ray, N")
     probes: int = setting(2, 1, 64, "samples of the grad networks in a section, in training")
@@ -51,7 +51,11 @@ class _Trainer(RayTrainer):
     def __init__(self, scene: SectionScene, job: Job) -> None:
         settings = Settings(**scene.history.settings)
         super().__init__(scene, settings, job, scene.sampler.boxes)
-        self._scene, self.samples_per_ray, self.shaping = scene, settings.sections, self.shaping._replace(faint=0.0)
+        self._scene, self.samples_per_ray, self.shaping = (
+            scene,
+            settings.sections,
+            self.shaping._replace(faint=_FAINT_DENSITY),
+        )
         self._cutter = Parameter(scene.sampler.weights, torch.zeros_like(scene.sampler.weights), settings.section_rate)
         self.parameters = [*self.parameters, self._cutter]
 

@@ -45,7 +45,7 @@ class Settings(NetworkSettings, RaySettings):
     steps_across: int = setting(320, 8, MAX_STEPS_ACROSS, "samples across the inner box")
     grid: int = setting(128, 16, MAX_RESOLUTION, "occupancy cells across each box", multiple=16)
     threshold: float = setting(0.01, 0, 1, "a cell is empty if no probe of the teacher stops this share in one step")
-    distilling: float = setting(0.2, 0.001, 0.999, "the share of the networks' budget in which they copy the teacher")
+    distilling: float = setting(0.35, 0.001, 0.999, "the share of the networks' budget in which they copy the teacher")
     distilling_rate: float = setting(0.01, 1e-6, 1, "the highest learning rate in that")
 
 
@@ -104,7 +104,7 @@ def _stages(scene: KiloScene, job: Job) -> list[Stage]:
     def distil() -> Distiller:
         length, occupied = _COMPARED_STEPS * scene.sampler.spacing, resampled(occupancy.cells, occupancy.resolution)
         teacher, rate = job.taught_by.field, settings.distilling_rate
-        return Distiller(scene.field, teacher, occupied, job, batch=settings.batch // 2, length=length, rate=rate)
+        return Distiller(scene.field, teacher, occupied, job, batch=settings.batch // 3, length=length, rate=rate)
 
     def fine_tune() -> RayTrainer:
         return RayTrainer(scene, settings, job, occupancy)

@@ -15,7 +15,7 @@ from rayloom.fields.networks import Design, NetworkSettings
 from rayloom.fields.plane_stack import PlaneStack
 from rayloom.fields.sine_field import network_for, sine_design, stored_weights
 from rayloom.geometry import frustum
-from rayloom.geometry.gaze import typical_pinhole
+from rayloom.geometry.gaze import centred, typical_pinhole
 from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
@@ -28,7 +28,9 @@ from rayloom.volume.volume_scene import TracedScene
 
 PlaneScene = TracedScene[PlaneStack, PlaneSampler]
 
-_USUAL_TEXELS, _WIDTH_SHARE = 1.5e6, 0.6  # in all base pictures, at an effort of one; and of a NeRF's trunk
+_USUAL_TEXELS, _USUAL_PLANES = 3.5e6, 48  # at an effort of one; the texels are those of all base pictures
+_MOST_PLANES, _MOST_GROUPS = 192, 16
+_WIDTH_SHARE = 0.6  # of a NeRF's trunk
 _KEPT_SHARE = 0.25
 
 
@@ -39,7 +41,7 @@ class Settings(NetworkSettings, RaySettings):
     basis: int = setting(8, 1, 16, "functions of the direction, N")
     texels: int = setting(512, 8, 8192, "along the longer side of a plane")
     base_rate: float = setting(10.0, 0, 1e3, "how many times faster than the networks the base colours learn")
-    variation: float = setting(0.03, 0, 10, "the weight of the base colours' total variation")
+    variation: float = setting(0.015, 0, 10, "the weight of the base colours' total variation")
 
     def design(self) -> Design:
         return sine_design(self)._replace(basis=self.basis, densities=self.group_planes, squashed=True)
@@ -55,21 +57,19 @@ def _frustum(job: Job) -> Tensor:
 
 
 def _defaults(job: Job) -> Settings:
-    """A texel for each pixel, as far as the budget can train them."""
-    extent = frustum.Frustum.of(_frustum(job), 2, backed=False).extent
-    groups, planes = (min(max(round(usual * job.effort**0.15), 3), most) for usual, most in ((8, 16), (4, 12)))
-    affordable = math.sqrt(_USUAL_TEXELS * job.effort**0.6 / groups * extent.max() / extent.min())
-    texels = round(min(max(min(extent.max() * typical_pinhole(job.photos.cameras)[2], affordable), 32), 2048))
-    sizes: dict[str, Any] = {"frequencies": min(max(round(math.log2(texels)) - 1, 4), 10), "colour_width": 16}
-    return Settings(
-        groups=groups,
-        group_planes=planes,
-        texels=texels,
-        direction_frequencies=2,
-        batch=4 * batch_for(job),
-        **network_for(job, _WIDTH_SHARE) | sizes,
-        **cautious_remedies(job) | dict[str, Any](distortion=0.0, damping=0.0),
+    """A texel for each pixel, and a plane for each pixel of parallax, as far as the budget can train them."""
+    whole, focal = frustum.Frustum.of(_frustum(job), 2, backed=False), typical_pinhole(job.photos.cameras)[2]
+    parallax = focal * whole.spacing * centred(job.photos.cameras)[2] / job.space.radius
+    planes = max(min(parallax, max(_USUAL_PLANES * job.effort**0.2, _USUAL_PLANES / 1.5), _MOST_PLANES), 8)
+    groups, (short, long) = min(round(planes / 4), _MOST_GROUPS), sorted(whole.extent.tolist())
+    affordable = math.sqrt(_USUAL_TEXELS * job.effort**0.3 / groups * long / short)
+    texels = round(min(max(min(long * focal, affordable), 32), 2048))
+    chosen: dict[str, Any] = (
+        network_for(job, _WIDTH_SHARE) | cautious_remedies(job) | {"distortion": 0.0, "damping": 0.0}
     )
+    chosen |= {"frequencies": min(max(round(math.log2(texels)) - 1, 4), 10), "rate": chosen["rate"] / 2}
+    chosen |= {"colour_width": 16, "direction_frequencies": 2, "batch": 4 * batch_for(job)}
+    return Settings(groups=groups, group_planes=round(planes / groups), texels=texels, **chosen)
 
 
 def _scene(history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device) -> PlaneScene:
