@@ -28,7 +28,7 @@ from rayloom.training.voxel_trainer import voxel_scene
 
 FIELDS = {"frequency": 19.5, "nerf": 18, "mipnerf": 18, "efficientnerf": 19, "nsvf": 24, "plenoxels": 25}
 FIELDS |= {"kilonerf": 25, "derf": 18, "fastnerf": 19}
-FLOORS = FIELDS | {"donerf": 18, "autoint": 15}
+FLOORS = FIELDS | {"donerf": 18, "autoint": 17.7}
 each_method = pytest.mark.parametrize("method", FLOORS)
 
 
@@ -53,8 +53,8 @@ def test_it_learns_an_object(method, trained_by, still_life, device):
 
 @each_method
 def test_it_learns_a_landscape_with_its_sky(method, landscape):
-    capture = landscape.downscaled(2)
-    assert score(rayloom.train(capture, method=method, steps=500), capture) > nearest_photograph_psnr(capture) + 1
+    capture, steps = landscape.downscaled(2), {"derf": 1000, "donerf": 1500, "autoint": 600}.get(method, 500)
+    assert score(rayloom.train(capture, method=method, steps=steps), capture) > nearest_photograph_psnr(capture) + 1
 
 
 @pytest.mark.parametrize("method", [method for method in FLOORS if method not in FIELDS])

@@ -1,7 +1,7 @@
 """DeRF (Rebain et al. 2021): a learned Voronoi diagram, with a small NeRF in each cell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from rayloom.methods import nerf
 from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
 from rayloom.training.settings import setting
-from rayloom.training.stages import Job, Method, Stage, decayed
+from rayloom.training.stages import Job, Method, Stage, decayed, warmed
 from rayloom.volume.compositing import SKY_STEP
 from rayloom.volume.hierarchical import Division, HierarchicalSampler
 from rayloom.volume.occupancy import Occupancy
@@ -105,9 +105,14 @@ class _Pilot(nerf.NerfTrainer):
         return points[::stride], weights[::stride]
 
 
+class _Heads(nerf.NerfTrainer):
+    schedule = staticmethod(warmed)
+
+
 def _defaults(job: Job) -> Settings:
-    single = nerf.defaults(job)
-    return replace(Settings(**vars(single)), batch=2 * single.batch, **network_for(job, _WIDTH_SHARE))
+    """Each head sees only a part of the batch, so it has the rate of the one wide network, and twice its batch."""
+    single, narrow = nerf.defaults(job), network_for(job, _WIDTH_SHARE)
+    return Settings(**vars(single) | narrow | {"batch": 2 * single.batch, "rate": single.rate})
 
 
 def _scene(
@@ -139,7 +144,7 @@ def _stages(scene: DerfScene, job: Job) -> list[Stage]:
     assert isinstance(pilot, SineField)
     return [
         Stage(settings.pilot, lambda: _Pilot(scene, pilot, settings, job)),
-        Stage(1 - settings.pilot, lambda: nerf.NerfTrainer(scene, settings, job), refines=True),
+        Stage(1 - settings.pilot, lambda: _Heads(scene, settings, job), refines=True),
     ]
 
 

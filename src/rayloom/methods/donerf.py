@@ -14,6 +14,7 @@ from rayloom.fields.sine_field import SineField, network_for, sine_design, store
 from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
+from rayloom.training.batches import LOSS_SCALE
 from rayloom.training.oracle_trainer import OracleTrainer, depth_maps, view_cell
 from rayloom.training.ray_trainer import RayTrainer
 from rayloom.training.settings import setting
@@ -26,13 +27,14 @@ from rayloom.volume.volume_scene import TracedScene
 OracleScene = TracedScene[SineField, OracleSampler]
 
 _TEACHER_SHARE = 0.08  # a rough one's depth is finer than the bins
-_FAINT_DENSITY = 1e-3
+_FAINT_DENSITY, _OPACITY = 1e-3, 0.005
 _NO_FOG: dict[str, Any] = {"distortion": 0.0, "damping": 0.0}  # the oracle leaves none to clear
 
 
 @dataclass(frozen=True)
 class Settings(NetworkSettings, RaySettings):
     samples: int = setting(8, 2, 16, "that are shaded on each ray")
+    opacity: float = setting(0.0, 0, 10, "the weight of the loss that has those samples stop all light")
     bins: int = setting(64, 4, 128, "of depth, which the oracle chooses among")
     oracle_layers: int = setting(4, 1, 12, "hidden layers in the oracle")
     oracle_width: int = setting(128, 4, MAX_WIDTH, "of those")
@@ -48,6 +50,7 @@ def _defaults(job: Job) -> Settings:
     network, gpu = network_for(job), devices.is_gpu(job.photos.device)
     return Settings(
         batch=batch_for(job) // 2,
+        opacity=_OPACITY if job.space.sky else 0.0,  # a sky would take over walls, and leave holes in the depth
         bins=128 if gpu else 64,
         oracle_layers=network["layers"],
         oracle_width=network["width"],
@@ -90,7 +93,8 @@ def _stages(scene: OracleScene, job: Job) -> list[Stage]:
 
     def shade() -> RayTrainer:
         trainer = RayTrainer(scene, settings, job, sampler.boxes)
-        trainer.samples_per_ray, trainer.shaping = settings.samples, trainer.shaping._replace(faint=_FAINT_DENSITY)
+        trainer.samples_per_ray = settings.samples
+        trainer.shaping = trainer.shaping._replace(faint=_FAINT_DENSITY, opacity=LOSS_SCALE * settings.opacity)
         return trainer
 
     learns = settings.oracle_rate > 0

@@ -21,7 +21,7 @@ from rayloom.training.bounds import pixels_across
 from rayloom.training.distilling import Distiller
 from rayloom.training.ray_trainer import RayTrainer
 from rayloom.training.settings import setting
-from rayloom.training.stages import Job, Method, Stage
+from rayloom.training.stages import Job, Method, Stage, warmed
 from rayloom.training.volume_settings import RaySettings, batch_for, remedies
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.marching import MAX_STEPS_ACROSS
@@ -107,7 +107,9 @@ def _stages(scene: KiloScene, job: Job) -> list[Stage]:
         return Distiller(scene.field, teacher, occupied, job, batch=settings.batch // 3, length=length, rate=rate)
 
     def fine_tune() -> RayTrainer:
-        return RayTrainer(scene, settings, job, occupancy)
+        trainer = RayTrainer(scene, settings, job, occupancy)
+        trainer.schedule = warmed
+        return trainer
 
     return [Stage(settings.distilling, distil), Stage(1 - settings.distilling, fine_tune, refines=True)]
 

@@ -18,14 +18,13 @@ from rayloom.geometry.rays import CameraTable, Rays, aim, camera_rays
 from rayloom.training.distilling import next_seed
 from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.photos import Layout, pixel_index
-from rayloom.training.stages import Job, decayed
+from rayloom.training.stages import Job, warmed
 from rayloom.volume.oracle import Bins, Consultation, Oracle, entry_distance, place_of
 
 _REACH = 2  # pixels to each side, and bins to each side
 _TRIES = 16
 _MAP_PIXELS, _GPU_MAP_PIXELS, _SKETCH_PIXELS = 2**21, 2**25, 2**17  # in all views together
 _STRAY_SHARE, _MARGIN = 1e-3, 1.05
-_WARM_UP_SHARE = 0.03
 
 
 class DepthMaps(NamedTuple):
@@ -164,7 +163,7 @@ class OracleTrainer:
 
     def plan(self, progress: float, steps: int) -> float:
         self._seed.fill_((self.seed * 0x2545F491 + steps) % 2**30)
-        return self.rate * min(0.1 + progress / _WARM_UP_SHARE, decayed(progress))
+        return self.rate * warmed(progress)
 
     def _learn(self, part: _Part) -> None:
         asked, count, bins = part.consultation, len(part.errors), self.oracle.bins

@@ -1,7 +1,7 @@
 """Trains the fields behind any tracing sampler, on fixed buffers and with no autograd."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -57,6 +57,7 @@ class RayTrainer:
     """
 
     burst, fewest_shards = 16, 1
+    schedule: Callable[[float], float] = staticmethod(decayed)
     kept_share = 0.4  # of the samples, for the backward pass
     rays_per_view = 4  # neighbours in a batch share a photograph, whose errors are then in the cache
 
@@ -100,7 +101,7 @@ class RayTrainer:
 
     def plan(self, progress: float, steps: int) -> float:
         settings, shards = self._settings, len(self.shards)
-        self._pace, self._steps = decayed(progress), steps
+        self._pace, self._steps = self.schedule(progress), steps
         samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / shards
         if steps == 0:  # its error is what training must beat, which a few rays would measure badly
             samples = max(samples, min(_MEASURING_RAYS / shards * self.samples_per_ray, _SMALLEST_ROOM / 2))

@@ -21,12 +21,17 @@ from rayloom.volume.volume_scene import VolumeScene
 MAX_SECONDS, MAX_STEPS, MAX_SEED = 30 * 86400, 10**9, 2**32 - 1
 
 _USUAL_SAMPLES, _CPU_STEP_SAMPLES, _GPU_STEP_SAMPLES = 600e6, 40e3, 1e6  # that a small network could have had
-_DECAY_SHARE, _LAST_RATE_SHARE = 0.5, 0.01
+_WARM_UP_SHARE, _DECAY_SHARE, _LAST_RATE_SHARE = 0.1, 0.5, 0.01
 
 
 def decayed(progress: float) -> float:
     """The share of its highest learning rate that a stage has, `progress` into it."""
     return min(1, _LAST_RATE_SHARE + (1 - progress) / _DECAY_SHARE)
+
+
+def warmed(progress: float) -> float:
+    """The same, for a stage whose new optimiser would otherwise jolt what the one before has learned."""
+    return min(_LAST_RATE_SHARE + progress / _WARM_UP_SHARE, decayed(progress))
 
 
 @dataclass(frozen=True)
