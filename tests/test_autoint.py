@@ -1,7 +1,9 @@
 import pytest
 import torch
 from plain_fields import CPU, rays_along_x, samples_of, traced
+from references import nearest_photograph_psnr
 
+import rayloom
 from rayloom.fields import sections
 from rayloom.fields.integral_networks import IntegralShape, Lines, integral, integrand
 from rayloom.fields.section_sampler import SectionSampler, section_network
@@ -91,6 +93,10 @@ def test_gradients_through_the_grad_network_match_finite_differences_of_the_inte
     assert (higher - loss()) / 2 == pytest.approx(float(found @ move), rel=0.05)
 
 
-def test_training_moves_the_sections(trained_by):
-    steps = samples_of(traced(trained_by("autoint").sampler, rays_along_x(30))).step
-    assert steps.max() > 1.5 * steps.min()
+@pytest.mark.parametrize("name", ["still_life", "landscape"])
+def test_it_learns_a_scene_and_its_sections(name, request, device):
+    """Small pictures, since so short a run is blurred."""
+    capture = request.getfixturevalue(name).downscaled(4)
+    scene = rayloom.train(capture, method="autoint", steps=500, settings={"batch": 2**12}, device=device)
+    assert rayloom.evaluate(scene, capture).psnr > nearest_photograph_psnr(capture) + 1 > 20
+    assert scene.sampler.weights[-8 * 64 :].abs().max() > 0.01  # at zero, they are even

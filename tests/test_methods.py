@@ -28,7 +28,7 @@ from rayloom.training.voxel_trainer import voxel_scene
 
 FIELDS = {"frequency": 19.5, "nerf": 18, "mipnerf": 18, "efficientnerf": 19, "nsvf": 24, "plenoxels": 25}
 FIELDS |= {"kilonerf": 25, "derf": 18, "fastnerf": 19}
-FLOORS = FIELDS | {"donerf": 18, "autoint": 17.7}
+FLOORS = FIELDS | {"donerf": 18}
 each_method = pytest.mark.parametrize("method", FLOORS)
 
 
@@ -37,7 +37,7 @@ def score(scene, capture):
 
 
 def test_every_method_is_tested():
-    assert {"ngp", "nex", *FLOORS} == set(METHODS)
+    assert {"ngp", "nex", "autoint", *FLOORS} == set(METHODS)
 
 
 @each_method
@@ -53,15 +53,15 @@ def test_it_learns_an_object(method, trained_by, still_life, device):
 
 @each_method
 def test_it_learns_a_landscape_with_its_sky(method, landscape):
-    capture, steps = landscape.downscaled(2), {"derf": 1000, "donerf": 1500, "autoint": 600}.get(method, 500)
+    capture, steps = landscape.downscaled(2), 1000 if method == "donerf" else 500
     assert score(rayloom.train(capture, method=method, steps=steps), capture) > nearest_photograph_psnr(capture) + 1
 
 
-@pytest.mark.parametrize("method", [method for method in FLOORS if method not in FIELDS])
-def test_one_with_no_field_opens_again_and_refuses_what_needs_one(method, trained_by, still_life, tmp_path):
-    trained_by(method).save(tmp_path / "a")
+@pytest.mark.parametrize("method", ["donerf", "autoint"])
+def test_one_with_no_field_opens_again_and_refuses_what_needs_one(method, still_life, tmp_path):
+    own = rayloom.train(still_life, method=method, steps=50, device="cpu", output=tmp_path / "a")
     scene, camera = rayloom.load(tmp_path / "a", device="cpu"), still_life.held_out[0].camera
-    assert torch.equal(scene.render(camera).rgb, trained_by(method).render(camera).rgb)
+    assert torch.equal(scene.render(camera).rgb, own.render(camera).rgb)
     beside = rayloom.Box(np.add(scene.space.centre, 5 * scene.space.radius), [scene.space.radius] * 3)
     assert scene.render(camera, crop=beside).opacity.max() == 0
     for work in (rayloom.bake, rayloom.Edit, rayloom.extract_mesh):

@@ -112,7 +112,8 @@ class _Heads(nerf.NerfTrainer):
 def _defaults(job: Job) -> Settings:
     """Each head sees only a part of the batch, so it has the rate of the one wide network, and twice its batch."""
     single, narrow = nerf.defaults(job), network_for(job, _WIDTH_SHARE)
-    return Settings(**vars(single) | narrow | {"batch": 2 * single.batch, "rate": single.rate})
+    narrow |= {"batch": 2 * single.batch, "rate": single.rate}
+    return Settings(**vars(single) | narrow)
 
 
 def _scene(

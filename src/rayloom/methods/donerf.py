@@ -34,7 +34,7 @@ _NO_FOG: dict[str, Any] = {"distortion": 0.0, "damping": 0.0}  # the oracle leav
 @dataclass(frozen=True)
 class Settings(NetworkSettings, RaySettings):
     samples: int = setting(8, 2, 16, "that are shaded on each ray")
-    opacity: float = setting(0.0, 0, 10, "the weight of the loss that has those samples stop all light")
+    opacity: float = setting(0.0, 0, 10, "the weight of the loss that keeps light from the sky")
     bins: int = setting(64, 4, 128, "of depth, which the oracle chooses among")
     oracle_layers: int = setting(4, 1, 12, "hidden layers in the oracle")
     oracle_width: int = setting(128, 4, MAX_WIDTH, "of those")

@@ -33,12 +33,15 @@ class Settings(NetworkSettings, RaySettings):
 
 def defaults(job: Job) -> Settings:
     samples = 16 * min(max(round(3 * job.effort**0.2), 2), 4)
+    remedies = cautious_remedies(job)
+    if job.space.sky:  # a small network would meet this loss by leaving everything to the sky
+        remedies["distortion"] = 0.0
     return Settings(
         batch=2 * batch_for(job),
         coarse_samples=samples,
         fine_samples=samples * (2 if job.effort > 20 else 1),
         **network_for(job),
-        **cautious_remedies(job),
+        **remedies,
     )
 
 

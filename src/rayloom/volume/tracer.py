@@ -61,6 +61,7 @@ class Batch(NamedTuple):
     scout_step: float  # their shortest
     scouts: Buffer
     moments: Buffer
+    sky_light: Buffer  # in training, how much of each ray's reached the sky
     runs: Runs
     pieces: Pieces
     samples: Samples
@@ -120,7 +121,7 @@ def clear_pixel(batch: Batch, ray: int) -> None:
     nothing: Vector = zeros_like(batch.pixels.colour[ray])
     batch.pixels.colour[ray], batch.pixels.transmittance[ray], batch.pixels.distance[ray] = nothing, 1.0, _NOTHING
     if batch.training:
-        batch.moments[ray] = 0.0
+        batch.moments[ray] = batch.sky_light[ray] = 0.0
 
 
 @kernel
@@ -145,6 +146,8 @@ def advance_rays(run: int, batch: Batch, quota: int) -> None:
         blend, depth = absorb(before, density, step, shading.colour[sample]), density * step
         if batch.training:
             moments = gather_moments(moments, before, blend, distance, step)
+            if batch.sky and step >= SKY_STEP:
+                batch.sky_light[ray] = before.transmittance
         elif before.transmittance > 0.5 >= blend.transmittance and step < SKY_STEP:
             pixels.distance[ray] = distance - 0.5 * step + log(2.0 * before.transmittance) / density
         if blend.transmittance < batch.cutoff:
@@ -225,6 +228,7 @@ class Tracer:
             scout_step=2 / _SCOUT_STEPS_ACROSS[occupancy.boxes > 1],
             scouts=torch.zeros(rays, dtype=torch.uint8, device=device),
             moments=torch.zeros(rays if training else 1, MOMENTS, device=device),
+            sky_light=torch.zeros(rays if training else 1, device=device),
             runs=Runs(
                 place=torch.zeros(samples, 3, dtype=torch.int32, device=device),
                 resume=torch.zeros(samples, device=device),

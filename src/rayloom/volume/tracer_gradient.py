@@ -24,7 +24,7 @@ class Shaping(NamedTuple):
     hits: Buffer
     near: Buffer  # (1,) gradients fade towards the camera from this distance on
     least_slope: float = 0.0  # of the density by its parameter; under an exponential, that slope is the density
-    opacity: float = 0.0  # the weight of half the square of the light that no sample stops, before any sky
+    opacity: float = 0.0  # the weight of half the square of the light that reaches the sky
 
 
 class SampleGradients(NamedTuple):
@@ -64,7 +64,7 @@ def backward_through_pieces(
     before = Blend(batch.pieces.before.colour[piece], batch.pieces.before.transmittance[piece])
     moments, credit = batch.pieces.moments[piece], uniform(~seed[0], piece, arange(1)).x
     d_distortion, d_depth, measured = regularisers[ray, 0], regularisers[ray, 1], regularisers[ray, 2]
-    near, passing = shaping.near[0], 1.0 - batch.moments[ray].z
+    near, passing = shaping.near[0], batch.sky_light[ray]
     for sample in range(place.y, place.z):
         density, colour, step = batch.shading.density[sample], batch.shading.colour[sample], samples.step[sample]
         after = absorb(before, density, step, colour)
