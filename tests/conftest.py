@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import settings
 import rayloom
 from rayloom.synthetic.scenes import write_capture
 
+gc.set_threshold(50_000)  # the compilers' objects are many, and live long
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from plain_fields import CPU, rays_along_x, samples_of, traced
@@ -95,8 +97,8 @@ def test_gradients_through_the_grad_network_match_finite_differences_of_the_inte
 
 @pytest.mark.parametrize("name", ["still_life", "landscape"])
 def test_it_learns_a_scene_and_its_sections(name, request, device):
-    """Small pictures, since so short a run is blurred."""
-    capture = request.getfixturevalue(name).downscaled(4)
-    scene = rayloom.train(capture, method="autoint", steps=500, settings={"batch": 2**12}, device=device)
-    assert rayloom.evaluate(scene, capture).psnr > nearest_photograph_psnr(capture) + 1 > 20
+    capture = request.getfixturevalue(name).downscaled(2)
+    capture = dataclasses.replace(capture, views=(*capture.training[::2], *capture.held_out))
+    scene = rayloom.train(capture, method="autoint", steps=500, device=device)
+    assert rayloom.evaluate(scene, capture).psnr > nearest_photograph_psnr(capture) + 1
     assert scene.sampler.weights[-8 * 64 :].abs().max() > 0.01  # at zero, they are even

@@ -56,6 +56,15 @@ def test_samples_follow_the_oracles_answer_within_the_rays_span(monkeypatch):
     assert bin_of(samples.position[:, 0] + RADIUS).tolist() == pytest.approx(wanted, abs=0.01)
 
 
+def test_a_crop_hides_samples_and_moves_none():
+    sampler, rays = OracleSampler(Formula(lambda x: x[:, 0] * 0 + 3), oracle(), 8, Space(), CPU), rays_along_x(20)
+    whole, near, far = (
+        sampler.trace(rays._replace(span=torch.tensor([span] * 20))) for span in ([0.0, 9], [0.0, 3], [3.0, 9])
+    )
+    torch.testing.assert_close(near.transmittance * far.transmittance, whole.transmittance)
+    assert whole.transmittance.max() < 0.9 * far.transmittance.min()
+
+
 def test_targets_have_two_peaks_at_an_edge_in_depth_and_one_elsewhere():
     camera = Camera.looking_at((0, -RADIUS, 0), (0, 0, 0), width=12, height=5, focal=1000)
     distances, count = torch.where(torch.arange(12) < 6, 0.6, 3.0).repeat(5), 400

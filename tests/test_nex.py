@@ -66,6 +66,7 @@ def test_homographies_equal_the_intersections_of_rays_and_planes():
 def test_without_coefficients_it_is_an_ordinary_multiplane_image():
     scene, camera = random_scene(), CAMERAS[0]
     shiny, field = scene.render(camera).rgb, scene.field
+    assert 0 <= shiny.min() < shiny.max() <= 1
     network = field.design.network()
     for block in network.blocks:
         if block.target in [output.value for output in network.outputs[1:4]]:
@@ -119,6 +120,7 @@ def test_it_learns_a_forward_facing_scene_with_its_depth(planes, forward_facing)
 
 
 def test_the_textures_match_the_networks_and_call_none(planes, forward_facing, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("rayloom.baked.textures._TEXELS_AT_ONCE", 5000)
     planes.save(tmp_path / "a")
     assert run(["bake", str(tmp_path / "a"), "-o", str(tmp_path / "b"), "--as", "nex", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["planes"] == planes.field.frustum.planes
@@ -139,7 +141,7 @@ def test_a_view_from_behind_sees_nothing():
     assert [float(each.render(away).opacity.max()) for each in (scene, rayloom.bake(scene, "nex"))] == [0, 0]
 
 
-def test_other_captures_and_other_scenes_are_refused(still_life, trained):
+def test_other_captures_and_other_scenes_are_refused(still_life, trained, tmp_path):
     with pytest.raises(rayloom.RayloomError, match="needs a forward-facing capture, but these cameras turn"):
         rayloom.train(still_life, method="nex")
     along_a_street = [Camera.looking_at((x, 0, 0), (x, 1, 0), width=8, height=8, focal=8) for x in range(0, 40, 2)]
@@ -152,3 +154,5 @@ def test_other_captures_and_other_scenes_are_refused(still_life, trained):
         rayloom.bake(random_scene())
     with pytest.raises(rayloom.RayloomError, match="not tuned"):
         rayloom.bake(random_scene(), "nex", seconds=1)
+    with pytest.raises(rayloom.RayloomError, match="no field to bake for this format"):
+        rayloom.export(random_scene(), tmp_path / "a.html")

@@ -107,6 +107,8 @@ def _export_mesh(
 
 def _baked(scene: Scene, kind: type, form: str, progress: Progress) -> Any:
     """The scene's volume, if it is of that kind; otherwise one that is baked now."""
+    if not isinstance(scene, VolumeScene):
+        raise RayloomError(f"{named(scene)} has no field to bake for this format; train a scene with ngp")
     if not (isinstance(scene, BakedScene) and isinstance(scene.field, kind)):
         advice = f"; rayloom bake --as {form} --capture CAPTURE would give a sharper scene"
         log.warning("baking as %s first%s", form, "" if scene.history.altered else advice)

@@ -1,5 +1,6 @@
 """NeX's multiplane image as textures of bytes, which one kernel warps and composites with no network."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -23,6 +24,7 @@ from rayloom.volume.volume_scene import TracedScene
 
 MAX_TEXELS = 2**27  # in one picture for each group
 
+_TEXELS_AT_ONCE = 2**16
 _CUTOFF, _LEAST_WEIGHT = 1e-3, 2e-4
 _ODDS_RANGE = 9.0  # the bytes of an opacity are even in its logit, from minus this to this
 _ZERO = 127.5
@@ -34,7 +36,7 @@ class Planes(Protocol):
     stored_frustum: Tensor
     base: Tensor  # (groups, height, width, ...)
 
-    def textures(self, group: int) -> tuple[Tensor, Tensor, Tensor]: ...
+    def textures(self, group: int, texels: slice) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def basis(self, directions: Tensor) -> Tensor: ...
 
@@ -128,13 +130,16 @@ class Textures(Scene):
     def of(cls, scene: Scene, history: History, progress: Progress) -> "Textures":
         """Each network is evaluated once at every texel, or direction."""
         planes: Planes = scene.field  # type: ignore[attr-defined]
-        (groups, height, width, _), parts = planes.base.shape, []
-        for group in range(groups):
-            opacities, base, coefficients = planes.textures(group)
-            shares = 0.5 + opacities.logit(1e-6) / (2 * _ODDS_RANGE), torch.nn.functional.pad(base, (0, 1))
-            parts.append([_bytes(each) for each in (*shares, 0.5 + 0.5 * coefficients)])
-            progress(Status("tabulating", (group + 1) / groups))
-        opacities, base, coefficients = map(torch.stack, zip(*parts, strict=True))
+        groups, height, width, _ = planes.base.shape
+        some, _, terms = planes.textures(0, slice(1))
+        opacities = torch.empty(groups, len(some), height * width, dtype=torch.uint8, device=scene.device)
+        base, coefficients = (opacities.new_zeros(groups, height * width, channels) for channels in (4, terms.numel()))
+        for group, first in itertools.product(range(groups), range(0, height * width, _TEXELS_AT_ONCE)):
+            strip = slice(first, first + _TEXELS_AT_ONCE)
+            some, colours, terms = planes.textures(group, strip)
+            opacities[group, :, strip] = _bytes(0.5 + some.logit(1e-6) / (2 * _ODDS_RANGE))
+            base[group, strip, :3], coefficients[group, strip] = _bytes(colours), _bytes(0.5 + 0.5 * terms.flatten(1))
+            progress(Status("tabulating", (group + min(strip.stop / (height * width), 1)) / groups))
         tensors = {
             "frustum": planes.stored_frustum,
             "opacities": opacities.view(-1, height, width),

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,18 @@ def describe(value: Any) -> str:
     return repr((value.__name__, getattr(value, "_fields", None)) if callable(value) else value)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A compiler makes so many objects that looking for cycles among them takes a tenth of its time, or more."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def cached(name: str, inputs: tuple[Any, ...], build: Callable[[], bytes]) -> bytes:
     digest = hashlib.sha256(repr((_compiler_digest(), [describe(value) for value in inputs])).encode()).hexdigest()
     path = directory() / f"{name}-{digest[:24]}"
@@ -52,7 +65,8 @@ def cached(name: str, inputs: tuple[Any, ...], build: Callable[[], bytes]) -> by
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return stored[_CHECKSUM_BYTES:]
-    code = build()
+    with _without_collection():
+        code = build()
     with contextlib.suppress(RayloomError), replacing(path) as temporary:  # a read-only home only costs time
         temporary.write_bytes(hashlib.sha256(code).digest() + code)
     return code

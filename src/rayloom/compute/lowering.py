@@ -66,6 +66,7 @@ def _operand(emit: Emitter, kind: types.Type, value: Value) -> Value:
     return LONG(kind.literal_value) if isinstance(kind, types.IntegerLiteral) else value
 
 
+@functools.cache
 def _result_type(write: Callable[..., Value], kinds: tuple[types.Type, ...]) -> types.Type:
     """Found by writing the instructions into a scrap function, so that no primitive states its type twice."""
     scrap = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_llvm_type(kind) for kind in kinds]), "scrap")

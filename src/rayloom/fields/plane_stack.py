@@ -136,8 +136,8 @@ def add_base_gradient(row: int, stack: _Stack, texels: _Texels, gradients: Sampl
 
 
 @kernel
-def encode_whole_group(texel: int, waves: Waves, stack: _Stack, plane: int, encoded: Encoded) -> None:
-    row, column = divmod(texel, stack.width)
+def encode_strip(texel: int, waves: Waves, stack: _Stack, plane: int, first: int, encoded: Encoded) -> None:
+    row, column = divmod(first + texel, stack.width)
     place = to_float(vector(column, row)) / to_float(vector(stack.width - 1, stack.height - 1))
     _put_texel(waves, stack, place, plane, encoded, texel)
 
@@ -164,17 +164,17 @@ class PlaneStack(NetworkMedium):
     def shader(self, rays: Rays, samples: Samples, shading: Shading) -> "_PlaneShader":
         return _PlaneShader(self, rays, samples, shading)
 
-    def textures(self, group: int) -> tuple[Tensor, Tensor, Tensor]:
-        """At each of its texels: the opacities (planes, texels), k0 (texels, 3), and the k_n (texels, 3, basis)."""
-        count = self.stack.width * self.stack.height
+    def textures(self, group: int, texels: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
+        """At some of its texels: the opacities (planes, texels), k0 (texels, 3), and the k_n (texels, 3, basis)."""
+        count = len(base := self.base[group].view(-1, 4)[texels, :3])
         shader = self.shader(Rays(None, None), Samples.zeros(count, self.device), Shading(None, None))
         odds, factors = shader.texels.odds, shader.texels.factors[:3]
-        encode_whole_group(count, self.waves, self.stack, group * self.stack.group, shader.encoded)
+        encode_strip(count, self.waves, self.stack, group * self.stack.group, texels.start or 0, shader.encoded)
         self.network.forward(count, shader.inputs, (odds, *factors, None))
         opacities = 1 - 1 / (1 + _CLEAR_ODDS * odds.T)
         if self.frustum.backed and group == self.groups - 1:
             opacities[-1].fill_(1)
-        return opacities, self.base[group].view(-1, 4)[:, :3].float().sigmoid(), 2 * torch.stack(factors, 1) - 1
+        return opacities, base.float().sigmoid(), 2 * torch.stack(factors, 1) - 1
 
     def basis(self, directions: Tensor) -> Tensor:
         return 2 * super().basis(directions) - 1

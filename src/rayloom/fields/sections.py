@@ -21,7 +21,8 @@ Result = TypeVar("Result")
 _DENSITY_GAIN, _CLEAR_SHIFT = 10.0, 3.0
 _SKY = (1.52, 1.62)  # a section around the end of every line
 _SHORTEST = 1e-5
-_CPU_ROWS, _GPU_ROWS = 2**11, 2**19
+_CPU_ROWS = 2**11
+_GPU_VALUES = 2**26  # of one trunk at a time; the backward pass keeps about 50 bytes for each
 
 
 class _Sections(NamedTuple):
@@ -59,7 +60,7 @@ class SectionMedium:
             weights.to(device, torch.float32),
         )
         self.parameters = [Parameter(self.weights, torch.zeros_like(self.weights))]
-        self.rows = _GPU_ROWS if devices.is_gpu(device) else _CPU_ROWS
+        self.rows = _GPU_VALUES // (shape.layers * shape.width) if devices.is_gpu(device) else _CPU_ROWS
         self.generator = torch.Generator(device)
 
     def shader(self, rays: Rays, samples: Samples, shading: Shading) -> "SectionShader":

@@ -35,6 +35,7 @@ _TEACHER_SHARE = 0.25
 _USUAL_NETWORKS, _MOST_NETWORKS = 800, 4096
 _SIDES = (32, 28, 24, 20, 16, 14, 12, 10, 8, 6, 4)
 _PROBES = 3  # along each side of an occupancy cell
+_PROBING_SECONDS = 6
 _COMPARED_STEPS = 2
 _KEPT_POSES: dict[str, Any] = {"poses": 0.0}  # the teacher has corrected them
 
@@ -76,12 +77,20 @@ def _scene(history: History, space: Space, owned: Tensor, weights: Tensor, devic
     return VolumeScene(field, marcher, space, history, device)
 
 
-def _create(history: History, job: Job) -> KiloScene:
-    settings, teacher = Settings(**history.settings), job.taught_by
-    candidates = resampled(teacher.sampler.occupied(), settings.grid)
-    if not candidates.any():
+def _occupied(job: Job, settings: Settings) -> Tensor:
+    """A teacher that is still fog would take minutes to probe finely, and is probed in wider cells."""
+    teacher, side, most = job.taught_by, settings.grid, _PROBING_SECONDS * devices.sample_rate(job.photos.device)
+    if not (known := teacher.sampler.occupied()).any():
         raise RayloomError("the teacher is empty, so there is nothing to distil; train it longer")
-    occupied = dense_cells(teacher.field.density, candidates, _PROBES, settings.threshold * settings.steps_across / 2)
+    while side % 8 == 0 and int(known.count_nonzero()) * (side * _PROBES / known.shape[1]) ** 3 > most:
+        side //= 2
+    threshold = settings.threshold * settings.steps_across / 2
+    return resampled(dense_cells(teacher.field.density, resampled(known, side), _PROBES, threshold), settings.grid)
+
+
+def _create(history: History, job: Job) -> KiloScene:
+    settings = Settings(**history.settings)
+    occupied = _occupied(job, settings)
     owned = owned_cells(occupied, job.space, settings.cells)
     weights = sine_design(settings).initial_weights(torch.Generator().manual_seed(job.seed))
     scene = _scene(history, job.space, owned, copies(weights, int(owned.sum())), job.photos.device)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Vector, dot, function, zeros_like
+from rayloom.compute.language import Vector, clamp, dot, function, zeros_like
 from rayloom.errors import DivergedError, RayloomError
 from rayloom.geometry.boxes import Box, Crop, span_within
 from rayloom.geometry.cameras import LENSES, Camera
@@ -99,7 +99,7 @@ def develop(framing: Framing, picture: Picture, index: int, direction: Vector, f
         colour, light, distance = zeros_like(colour), 1.0, _NOWHERE
     if not framing.camera.wide:
         distance *= dot(direction, framing.camera.forward[0])
-    picture.rgb[index] = _over(colour, light, framing.background)
+    picture.rgb[index] = clamp(_over(colour, light, framing.background), 0.0, 1.0)
     picture.opacity[index], picture.depth[index] = 1.0 - light, distance * framing.unit
 
 

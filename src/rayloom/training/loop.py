@@ -48,7 +48,7 @@ class Health:
         self.best = min(self.best, self.recent)
         if self.steps > _SETTLING_STEPS and self.recent > _SMALL_ERROR:
             if self.must_gain and progress > _SETTLING_SHARE and self.recent > _NO_GAIN * self.untrained:
-                raise _diverged("it fits the photographs no better than at the start")
+                raise _diverged("it fits no better than at the start")
             if self.recent > max(_RELAPSE * self.best, self.untrained / 4):
                 raise _diverged(f"its error rose from {self.best:.2g} to {self.recent:.2g}")
 

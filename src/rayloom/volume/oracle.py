@@ -25,11 +25,12 @@ from rayloom.compute.language import (
 )
 from rayloom.compute.mlp.choice import evaluator
 from rayloom.compute.mlp.network import Layer, Network, Output
+from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space, to_unit_cube
 from rayloom.scene.protocols import Medium
 from rayloom.volume.even_sampling import PassSampler
-from rayloom.volume.marching import put_sample
+from rayloom.volume.marching import clip, put_sample
 from rayloom.volume.occupancy import Occupancy
 from rayloom.volume.tracer import LEFT, NO_RUN, Batch, Tracer, begin_run, clear_pixel, end_run, path_in_grid
 
@@ -54,7 +55,7 @@ class Bins(NamedTuple):
     @classmethod
     def of(cls, view_cell: Tensor, total: int, space: Space) -> "Bins":
         """`view_cell` holds the sphere's centre and radius, and the nearest and the farthest depth."""
-        *centre, radius, near, far = view_cell.tolist()
+        *centre, radius, near, far = view_cell.double().tolist()
         if not (radius > 0 and far > near):
             raise ValueError("its view cell is empty")
         return cls(np.array(centre, np.float32), radius, near, math.log(far - near + 1), total, space.bounded)
@@ -101,10 +102,11 @@ def _chance(logit: float, index: int, low: float, high: float) -> tuple[float, f
 @kernel
 def place_by_oracle(ray: int, batch: Batch, bins: Bins, logits: Buffer, count: int) -> None:
     """At even quantiles of the oracle's answer. A sample's opacity should not depend on how far off the next one
-    is, so each has the same length."""
+    is, so each has the same length. A crop moves none of them, since the network knows only those places."""
     clear_pixel(batch, ray)
     origin, direction = batch.rays.origin[ray], batch.rays.direction[ray]
-    path, meets_sky = path_in_grid(batch, batch.grid, ray)
+    shown, meets_sky = path_in_grid(batch, batch.grid, ray)
+    path = clip(batch.grid.bounds[0], batch.grid.bounds[1], origin, direction, vector(0.0, ENDLESS))
     entry = entry_distance(bins, origin, direction)
     low, high = place_of(bins, path.start - entry), place_of(bins, path.start + path.length - entry)
     count = count if high > low else 0
@@ -121,7 +123,8 @@ def place_by_oracle(ray: int, batch: Batch, bins: Bins, logits: Buffer, count: i
         while drawn < count and (index == last or wanted < passed + chance):
             distance = entry + depth_at(bins, start + length * clamp((wanted - passed) / chance, 0.0, 1.0))
             position = origin + distance * direction
-            step = batch.step[0] * max(largest(absolute(position)), 1.0)
+            cropped = absolute(distance - shown.start - 0.5 * shown.length) > 0.5 * shown.length
+            step = 0.0 if cropped else batch.step[0] * max(largest(absolute(position)), 1.0)
             put_sample(batch.samples, first + drawn, ray, position, distance, step)
             drawn += 1
             wanted = (to_float(drawn) + 0.5) / to_float(count) * summed
