@@ -6,6 +6,7 @@ from plain_fields import CPU, rays_along_x, samples_of, traced
 from references import nearest_photograph_psnr
 
 import rayloom
+from rayloom.compute.products import batched_product
 from rayloom.fields import sections
 from rayloom.fields.integral_networks import IntegralShape, Lines, integral, integrand
 from rayloom.fields.section_sampler import SectionSampler, section_network
@@ -42,6 +43,11 @@ def test_a_difference_equals_fine_quadrature_even_with_random_weights(space):
     values = integral(SHAPE, weights, lines, s)
     summed = torch.trapezoid(integrand(SHAPE, weights, lines, s), s, dim=0)
     torch.testing.assert_close(values[-1] - values[0], summed, atol=1e-5, rtol=0)
+
+
+def test_the_fast_product_is_the_plain_one():
+    values, matrices = torch.randn(2, 1024, 50), torch.randn(2, 50, 64)
+    torch.testing.assert_close(batched_product(values, matrices), values @ matrices, atol=1e-4, rtol=0)
 
 
 def test_a_point_is_the_same_from_every_line_through_it():

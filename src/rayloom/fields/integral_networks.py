@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
+
+from rayloom.compute.products import batched_product, padded_rows
 
 _WAVE_GAIN = 6.0  # at one, the waves are too faint beside the direction to bend any unit, and detail comes late
 _NESTED_RADIUS = 2.0  # lines are contracted from about this far out
@@ -109,10 +111,11 @@ def _joined(results: Tensor) -> Tensor:
 def integral(shape: IntegralShape, weights: Tensor, lines: Lines, s: Tensor) -> Tensor:
     """Φ (lines, 4) at s (lines, 1): of the raw density, and of the raw colour."""
     *hidden, last = shape.split(weights)
-    values = _inputs(shape, lines, s, lines.points(s)[0])[0].expand(2, -1, -1)
+    inputs = _inputs(shape, lines, s, lines.points(s)[0])[0]
+    values = pad(inputs, (0, 0, 0, padded_rows(len(s)) - len(s))).expand(2, -1, -1)
     for matrix in hidden:
-        values = silu(torch.bmm(values, matrix), inplace=not torch.is_grad_enabled())
-    return _joined(torch.bmm(values, last))
+        values = silu(batched_product(values, matrix), inplace=not torch.is_grad_enabled())
+    return _joined(torch.bmm(values, last))[: len(s)]
 
 
 def integrand(shape: IntegralShape, weights: Tensor, lines: Lines, s: Tensor) -> Tensor:
