@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from bench import Bench, Row
 from method_tables import capture_at, milliseconds, some_cameras
 
@@ -38,6 +39,7 @@ def frames(bench: Bench) -> Iterator[Row]:
     yield row("`nerf`, 8×256 with 64 and 128 samples", nerf := on_some_rays(sized("nerf")))
     yield row("`autoint`, 8×256 with 8 sections", on_some_rays(sized("autoint", settings={"sections": 8})))
     yield row("`donerf`, 8×256 with 4 samples", on_some_rays(sized("donerf", teacher=teacher)))
+    yield row("`lfn`, 6×256", milliseconds(sized("lfn"), cameras))
     options: dict[str, Any] = {"seconds": seconds, "device": bench.device}
     rates = {"batch": 2**16, "distilling": 0.35, "distilling_rate": 0.01, "rate": 0.003}  # for so short a run
     tiny = rayloom.train(capture, method="kilonerf", teacher=teacher, preset="paper", settings=rates, **options)
@@ -57,4 +59,21 @@ def heads(bench: Bench) -> Iterator[Row]:
             "Scene": "`{}`, {layers}×{width}".format(scene.history.method, **scene.history.settings),
             "PSNR": f"{rayloom.evaluate(scene, capture).psnr:.2f}",
             "Frame": f"{milliseconds(scene, some_cameras(capture)):,.0f} ms",
+        }
+
+
+def light_field(bench: Bench) -> Iterator[Row]:
+    """A light field network"""
+    capture, seconds = capture_at(bench, bench.captures[0]), bench.seconds(120, 60)
+    teacher, cameras = rayloom.train(capture, seconds=seconds / 6, device=bench.device), some_cameras(capture)
+    for given, budget in ((teacher, seconds), (None, seconds / 4)):
+        scene = rayloom.train(capture, method="lfn", teacher=given, seconds=budget, device=bench.device)
+        found, known = (torch.stack([each.render(c, depth=True).depth for c in cameras]) for each in (scene, teacher))
+        yield {
+            "Teacher": f"`ngp`, {teacher.history.seconds:.0f} s" if given else "None",
+            "Budget": f"{budget:g} s",
+            "PSNR": f"{rayloom.evaluate(scene, capture).psnr:.2f}",
+            "Frame": f"{milliseconds(scene, cameras):,.1f} ms",
+            "Has depth": f"{(found + known).isfinite().sum() / known.isfinite().sum():.0%}",
+            "Its median error": f"{(found / known - 1).abs().nanmedian():.1%}",
         }

@@ -17,6 +17,7 @@ from rayloom.fields.networks import NetworkSettings
 from rayloom.synthetic.scenes import write_capture
 
 _TIMED_VIEWS = 5
+_APART = ("nex", "lfn")  # one refuses most captures, and the other has its own table
 _TIME_NOISE, _PSNR_NOISE = 0.1, 0.2  # between runs that are alike: a share, and dB
 _PUBLISHED = {  # in EfficientNeRF's supplement: for each value, the milliseconds of a step and the PSNR
     "initial_density": {0.1: (18, 31.54), 1.0: (21, 31.68), 10.0: (57, 31.75)},
@@ -55,7 +56,7 @@ def methods(bench: Bench) -> Iterator[Row]:
     seconds, size, baked = bench.seconds(120, 180), ("--downscale", bench.options.downscale), bench.scratch / "baked"
     for path in bench.captures:
         cameras, points = some_cameras(capture_at(bench, path)), {}
-        for method in bench.options.method or [each for each in METHODS if each != "nex"]:  # it refuses most captures
+        for method in bench.options.method or [each for each in METHODS if each not in _APART]:
             bench.train(path, "--method", method, "--seconds", seconds, *size)
             models = {f"`{method}`": bench.model}
             if method in FORMS:

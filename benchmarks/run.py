@@ -23,6 +23,7 @@ TABLES = {  # each is imported only when it is asked for, since some need the ex
     "methods": "method_tables:methods",
     "frames": "frame_tables:frames",
     "heads": "frame_tables:heads",
+    "light-field": "frame_tables:light_field",
     "networks": "method_tables:networks",
     "ablations": "method_tables:ablations",
     "foreground": "method_tables:foreground",

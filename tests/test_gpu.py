@@ -13,7 +13,7 @@ from pretend_gpu import GPU, pretend_gpu
 
 import rayloom
 from rayloom import nn
-from rayloom.api.models import FORMS
+from rayloom.api.models import FORMS, find_method
 from rayloom.compute import cuda
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
@@ -81,14 +81,16 @@ def rehearse_methods(teacher, still_life, juggler, folder):
             assert each.render(capture.cameras[0].downscaled(8), normals=True).rgb.device == GPU
 
 
-def rehearse_fast_methods(still_life, forward_facing, folder):
+def rehearse_fast_methods(teacher, still_life, forward_facing, folder):
     for method, capture, settings in (
         ("donerf", still_life, {"oracle_rays": 64}),
+        ("lfn", still_life, {"batch": 64}),
         ("autoint", forward_facing, {}),
         ("fastnerf", still_life, {}),
         ("nex", forward_facing, {}),
     ):
         options = {"steps": 10, "settings": {"batch": 2**11} | settings, "output": folder / method}
+        options["teacher"] = teacher if find_method(method).teacher_share else None
         scenes = [rayloom.train(capture.downscaled(4), method=method, **options)]
         if method in FORMS:
             tuning = {"steps": 1, "settings": COARSE} if method == "fastnerf" else {}
@@ -143,7 +145,7 @@ def rehearsal(still_life, landscape, forward_facing, juggler, tmp_path_factory):
             rayloom.render(each, rayloom.orbit(each, 1), output.with_name("frames"), **options)
         rehearse_baking(scene, outdoors, still_life, output.parent)
         rehearse_methods(scene, still_life, juggler, output.parent)
-        rehearse_fast_methods(still_life, forward_facing, output.parent)
+        rehearse_fast_methods(scene, still_life, forward_facing, output.parent)
         rehearse_fitting(output.parent)
         rayloom.export(scene, output.with_name("a.glb"), resolution=32, texture=True, texture_size=256)
     return output, scores, graphs_in_training

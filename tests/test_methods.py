@@ -37,7 +37,7 @@ def score(scene, capture):
 
 
 def test_every_method_is_tested():
-    assert {"ngp", "nex", "autoint", *FLOORS} == set(METHODS)
+    assert {"ngp", "nex", "autoint", "lfn", *FLOORS} == set(METHODS)
 
 
 @each_method
@@ -57,7 +57,7 @@ def test_it_learns_a_landscape_with_its_sky(method, landscape):
     assert score(rayloom.train(capture, method=method, steps=steps), capture) > nearest_photograph_psnr(capture) + 1
 
 
-@pytest.mark.parametrize("method", ["donerf", "autoint"])
+@pytest.mark.parametrize("method", ["donerf", "autoint", "lfn"])
 def test_one_with_no_field_opens_again_and_refuses_what_needs_one(method, still_life, tmp_path):
     own = rayloom.train(still_life, method=method, steps=50, device="cpu", output=tmp_path / "a")
     scene, camera = rayloom.load(tmp_path / "a", device="cpu"), still_life.held_out[0].camera
@@ -111,7 +111,8 @@ def test_the_presets_have_the_papers_networks():
     assert paper_settings("fastnerf").design().network().widths[3:] == (*[384] * 8, 1, *[128] * 4, 8, 8, 8, 8)
     assert paper_settings("donerf").oracle().widths == (7, 3 * 128, *[256] * 8, 128)
     assert paper_settings("nex").design().network().widths[3:] == (*[384] * 6, 12, 64, 64, 64, 8, 8, 8, 8)
-    assert [paper_settings(method).batch >= 2**18 for method in METHODS] == [True] * len(METHODS)
+    assert paper_settings("lfn").shape().network().widths == (7, *[256] * 6, 4)
+    assert [method for method in METHODS if paper_settings(method).batch < 2**18] == ["lfn"]  # which counts rays
 
 
 def test_the_command_takes_a_preset_and_plots_valid_and_pivotal_samples(still_life, tmp_path, capsys):

@@ -69,7 +69,7 @@ def test_unfit_teachers_are_refused(trained, whole_run, still_life, landscape):
     oracle = rayloom.train(still_life, method="donerf", teacher=trained, steps=2)
     unsplit = dataclasses.replace(still_life, views=tuple(still_life.training))
     for capture, options, cause in (
-        (still_life, {"method": "nerf"}, "nerf takes no teacher.*kilonerf or donerf"),
+        (still_life, {"method": "nerf"}, "nerf takes no teacher.*kilonerf, donerf"),
         (still_life, {"teacher": oracle}, "donerf has no field to learn from"),
         (landscape, {}, "trained on other photographs"),
         (unsplit, {"hold_out": 8}, "has seen 6 of the held-out views"),

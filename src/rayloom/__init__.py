@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from rayloom.api.captures import open_capture
     from rayloom.api.demo import demo
     from rayloom.api.edit import edit
+    from rayloom.api.epipolar import epipolar_image
     from rayloom.api.evaluate import Scores, evaluate
     from rayloom.api.export import Exported, export, extract_mesh
     from rayloom.api.fit import fit
@@ -55,6 +56,7 @@ __all__ = [
     "bake",
     "demo",
     "edit",
+    "epipolar_image",
     "evaluate",
     "export",
     "extract_mesh",
@@ -86,6 +88,7 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "api.info": ("info",),
     "api.models": ("load",),
     "api.poses": ("RecoveredPoses", "recover_poses"),
+    "api.epipolar": ("epipolar_image",),
     "api.render": ("fly_through", "load_path", "orbit", "render", "render_image"),
     "api.requests": ("Interrupted",),
     "api.train": ("train",),

@@ -33,6 +33,7 @@ METHODS = {  # each module has a METHOD, and is imported only when it is used
     "autoint": "rayloom.methods.autoint",
     "fastnerf": "rayloom.methods.fastnerf",
     "nex": "rayloom.methods.nex",
+    "lfn": "rayloom.methods.lfn",
 }
 FORMS = {  # of baked scenes; the first is the default
     "snerg": "rayloom.baked.snerg:Snerg",

@@ -8,6 +8,7 @@ from time import perf_counter
 import torch
 from PIL import ImageColor
 
+from rayloom.api.epipolar import epipolar_image
 from rayloom.api.models import FilePath
 from rayloom.api.moments import timed
 from rayloom.captures.camera_paths import CameraPath, read_path
@@ -21,7 +22,7 @@ from rayloom.geometry import paths
 from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, silent
 from rayloom.scene.metrics import to_bytes
-from rayloom.scene.scene import Colour, Picture, Scene
+from rayloom.scene.scene import WHITE, Colour, Picture, Scene
 from rayloom.signals.image import FittedImage, Region
 
 _ORBIT_FRAMES = 120
@@ -73,7 +74,7 @@ def _colour(name: str) -> Colour | None:
 
 def _frame(picture: Picture, *, transparent: bool) -> Frame:
     rgb = torch.cat([picture.rgb, picture.opacity[..., None]], -1) if transparent else picture.rgb
-    return Frame._make(None if part is None else part.cpu().numpy() for part in (to_bytes(rgb), *picture[2:]))
+    return Frame(*(None if part is None else part.cpu().numpy() for part in (to_bytes(rgb), *picture[2:])))
 
 
 def render_image(
@@ -118,7 +119,7 @@ def render(
     """Writes one frame for each camera: into a folder, as 00000.png and so on, or to a video if it ends in .mp4.
 
     Args:
-        channels: any of "rgb", "depth" and "normal".
+        channels: any of "rgb", "depth", "normal" and "epipolar".
         background: a CSS colour, or "transparent".
         time: of a scene that moves, from 0 to 1. By default each camera has its own, or they go from 0 to 1.
         force: replace an existing output.
@@ -128,7 +129,7 @@ def render(
 
     def picture(camera: Camera) -> Picture:
         began = perf_counter()
-        result = scene.render(camera, background=colour, normals="normal" in channels)
+        result = scene.render(camera, background=colour, depth="depth" in channels, normals="normal" in channels)
         devices.wait(scene.device)
         seconds.append(perf_counter() - began)
         return result
@@ -138,7 +139,11 @@ def render(
             if index == 0:
                 picture(camera)  # compiles kernels and allocates buffers
                 seconds.clear()
-            yield _frame(picture(camera), transparent=colour is None)
+            frame = _frame(picture(camera), transparent=colour is None)
+            if "epipolar" in channels:
+                slid = epipolar_image(scene, camera, background=colour or WHITE)
+                frame = frame._replace(epipolar=to_bytes(slid).cpu().numpy())
+            yield frame
             progress(Status("rendering", (index + 1) / len(cameras), f"{index + 1} frames"))
 
     with threads.exclusive():

@@ -60,8 +60,8 @@ class Recipe(NamedTuple):
         if surface is not None and not method.takes_surface:
             raise RayloomError(f"{self.method} does not start from a surface; leave it out, or choose the method nsvf")
         if teacher is not None and not method.teacher_share:
-            pupils = " or ".join(name for name in METHODS if find_method(name).teacher_share)
-            raise RayloomError(f"{self.method} takes no teacher; leave it out, or choose the method {pupils}")
+            pupils = ", ".join(name for name in METHODS if find_method(name).teacher_share)
+            raise RayloomError(f"{self.method} takes no teacher; leave it out, or choose one of {pupils}")
         return self._replace(
             teacher=None if teacher is None else open_teacher(teacher, device),
             surface=None if surface is None else read_surface(Path(surface)),

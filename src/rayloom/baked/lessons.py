@@ -16,9 +16,11 @@ from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import (
     Buffer,
+    Vector,
     absolute,
     arange,
     dot,
+    function,
     maximum,
     minimum,
     normalised,
@@ -54,7 +56,7 @@ TILE_RAYS = TILE * TILE
 
 _SHUFFLE = 27  # a tile remembers the errors of its last rays, so those are spread over it
 _RENDERED_SPACING = 2  # voxels between rays: they cost the field so much that the cache matters less
-_NEIGHBOURS, _FARTHEST_SHARE = 4, 0.5
+NEIGHBOURS, _FARTHEST_SHARE = 4, 0.5
 _LEAST_TOLERANCE = 0.12
 _NEW_VIEWS = 16  # for each camera, as far as the count of different rays goes
 _FIRST_ERROR, _FAINT = 0.05, 0.01
@@ -139,6 +141,14 @@ class _Views(NamedTuple):
     neighbours: Buffer
 
 
+@function
+def shift_ray(rays: Rays, ray: int, shift: Vector) -> None:
+    """It turns with the move, so that it still shows about the same part of the inner box."""
+    origin = rays.origin[ray]
+    direction = normalised(max(sqrt(dot(origin, origin)), 1.0) * rays.direction[ray] - shift)
+    rays.origin[ray], rays.direction[ray] = origin + shift, direction
+
+
 @kernel
 def draw_new_views(ray: int, source: _Views, seed: Buffer, rays: Rays, targets: Targets) -> None:
     """A tile of a training camera that has moved a little towards a neighbour, and by part of a pixel."""
@@ -147,11 +157,8 @@ def draw_new_views(ray: int, source: _Views, seed: Buffer, rays: Rays, targets: 
     view, tile, _, weight = draw_tile(source, seed[0], key, key, chance[0])
     corner = tile_corner(source.layout, view, tile)[0] + vector(chance[1], chance[2]) - 0.5
     aim(rays, ray, cameras, view, corner + vector(ray % TILE, ray // TILE % TILE))
-    neighbour, origin = source.neighbours[view, to_int(chance[3] * to_float(_NEIGHBOURS))], cameras.position[view]
-    # The rays turn with the move, so that the tile still shows about the same part of the inner box.
-    shift = chance[4] * _FARTHEST_SHARE * (cameras.position[neighbour] - origin)
-    direction = normalised(max(sqrt(dot(origin, origin)), 1.0) * rays.direction[ray] - shift)
-    rays.origin[ray], rays.direction[ray] = origin + shift, direction
+    neighbour = source.neighbours[view, to_int(chance[3] * to_float(NEIGHBOURS))]
+    shift_ray(rays, ray, chance[4] * _FARTHEST_SHARE * (cameras.position[neighbour] - cameras.position[view]))
     targets.tile[ray], targets.tally[ray] = source.layout.first_tile[view] + tile, vector(weight, 0.0)
 
 
@@ -171,11 +178,11 @@ def remember_tiles(tile: int, targets: Targets, squares: Buffer, errors: Buffer)
     errors[targets.tile[tile * TILE_RAYS]] = sqrt(total(squares[tile]) / to_float(TILE_RAYS))
 
 
-def _nearest(positions: Sequence[np.ndarray]) -> Tensor:
-    """(cameras, _NEIGHBOURS). With too few cameras, some are their own neighbours."""
+def nearest_cameras(positions: Sequence[np.ndarray]) -> Tensor:
+    """(cameras, NEIGHBOURS). With too few cameras, some are their own neighbours."""
     places = np.array(positions)
     orders = (distances(part, places).argsort(1) for part in np.array_split(places, len(places) // 256 + 1))
-    return torch.from_numpy(np.concatenate([o.take(range(1, _NEIGHBOURS + 1), 1, mode="wrap") for o in orders])).int()
+    return torch.from_numpy(np.concatenate([o.take(range(1, NEIGHBOURS + 1), 1, mode="wrap") for o in orders])).int()
 
 
 class Renderings:
@@ -187,7 +194,10 @@ class Renderings:
         stride, device = _stride(teacher.space, teacher.history.cameras, side / _RENDERED_SPACING), teacher.device
         cameras = [camera.downscaled(stride) for camera in teacher.history.cameras]
         self.teacher = teacher
-        layout, neighbours = Layout.of(cameras, device), _nearest([camera.position for camera in cameras]).to(device)
+        layout, neighbours = (
+            Layout.of(cameras, device),
+            nearest_cameras([camera.position for camera in cameras]).to(device),
+        )
         errors = self._first_errors(layout).to(devices.compact_float(device))
         self._views = _Views(CameraTable.of(cameras, teacher.space, device), layout, len(cameras), errors, neighbours)
         self.pixels = _NEW_VIEWS * int((errors > 0).sum()) * TILE_RAYS

@@ -64,7 +64,7 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @click.option("--hold-out", type=int, metavar="K", help="Keep every K-th image for eval, if there is no split.")
 @preset_option
 @settings_option
-@click.option("--teacher", type=PATH, metavar="MODEL", help="For kilonerf or donerf.  [default: train one if needed]")
+@click.option("--teacher", type=PATH, metavar="MODEL", help="A model for kilonerf, donerf or lfn to learn from.")
 @click.option("--surface", type=PATH, metavar="FILE", help="A mesh or point cloud, for nsvf's first voxels.")
 @click.option("--plot", type=PATH, metavar="FILE.png", help="Plot the samples for each ray, and the PSNR.")
 @click.option("--seed", type=int, default=0, metavar="N")

@@ -35,7 +35,7 @@ _OF_CAMERAS, _OF_IMAGES = ("cameras", "world", "orbit", "fly", "frames", "channe
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR|FILE.mp4")
 @downscale_option
 @click.option("--background", default="white", show_default=True, metavar="COLOUR", help="Or transparent.")
-@click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal.")
+@click.option("--channels", default="rgb", show_default=True, metavar="LIST", help="Any of rgb,depth,normal,epipolar.")
 @click.option("--fps", type=int, metavar="N", help="Of a video.  [default: the path's own, or 30]")
 @region_option
 @size_option

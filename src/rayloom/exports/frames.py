@@ -12,9 +12,9 @@ from PIL import Image, PngImagePlugin
 from rayloom.errors import RayloomError
 from rayloom.files import replacing
 
-CHANNELS = ("rgb", "depth", "normal")
+CHANNELS = ("rgb", "depth", "normal", "epipolar")
 
-_PICTURE_ENDINGS = {"rgb": ".png", "depth": "_depth.png", "normal": "_normal.png"}
+_PICTURE_ENDINGS = {"rgb": ".png", "depth": "_depth.png", "normal": "_normal.png", "epipolar": "_epipolar.png"}
 _DEPTH_ENDING = "_depth.npy"
 _OTHER_MEDIA = (".avi", ".gif", ".jpeg", ".jpg", ".m4v", ".mkv", ".mov", ".png", ".webm")
 _SIGNATURE = "Rayloom"
@@ -31,11 +31,13 @@ class Frame(NamedTuple):
         rgb: (height, width, 3 or 4) sRGB with straight alpha.
         depth: (height, width) along the optical axis, NaN where nothing is hit.
         normal: (height, width, 3) unit vectors in world space, zero where nothing is hit.
+        epipolar: (height, width, 3) sRGB, the middle row as the camera slides sideways.
     """
 
     rgb: NDArray[np.uint8] | None = None
     depth: NDArray[np.float32] | None = None
     normal: NDArray[np.float32] | None = None
+    epipolar: NDArray[np.uint8] | None = None
 
 
 def write_frames(frames: Iterable[Frame], output: Path, *, channels: Sequence[str], fps: int = 30) -> int:
@@ -76,6 +78,7 @@ def painter(channel: str) -> Callable[[Any], Picture]:
     """Makes a viewable picture of that channel of a `Frame`. One painter keeps one scale of depths."""
     painters: dict[str, Callable[[Any], Picture]] = {
         "rgb": np.asarray,
+        "epipolar": np.asarray,
         "depth": _DepthShading(),
         "normal": lambda normal: np.rint(127.5 * (np.nan_to_num(normal).clip(-1, 1) + 1)).astype(np.uint8),
     }

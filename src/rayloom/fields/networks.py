@@ -90,12 +90,7 @@ class Design(NamedTuple):
         return next(b.offset for b in network.blocks if b.target == len(network.inputs) + self.settings.layers)
 
     def initial_weights(self, generator: torch.Generator) -> Tensor:
-        """He's gain in the hidden layers, so that a deep trunk's values do not fade."""
-        network = self.network()
-        weights = network.initial_weights(generator)
-        for block in network.blocks:
-            block.of(weights).mul_(2**0.5 if network.is_rectified(block.target) else 0.5)
-        return weights
+        return self.network().initial_weights(generator, deep=True)
 
 
 class Encoded(NamedTuple):

@@ -115,7 +115,7 @@ def crop_rays(ray: int, crop: Crop, rays: Rays) -> None:
 
 
 class Scene(ABC):
-    moves = False
+    moves = costly_depth = False
 
     def __init__(self, space: Space, history: History, device: torch.device) -> None:
         self.space, self.history, self.device = space, history, device
@@ -131,6 +131,10 @@ class Scene(ABC):
         """
         return None
 
+    def distances(self, rays: Rays) -> Tensor:
+        """A scene with `costly_depth` leaves them out of `trace`."""
+        return self.trace(rays).distance
+
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
         """All that its method needs to build it again, beside the settings and the space."""
@@ -140,15 +144,24 @@ class Scene(ABC):
         return self
 
     def render(
-        self, camera: Camera, *, background: Colour | None = WHITE, normals: bool = False, crop: Box | None = None
+        self,
+        camera: Camera,
+        *,
+        background: Colour | None = WHITE,
+        depth: bool = False,
+        normals: bool = False,
+        crop: Box | None = None,
     ) -> Picture:
         """One ray through the centre of each pixel.
 
         A `background` of None leaves the picture transparent. With `crop`, only what lies in that box is shown.
+        A light field gives its depth only with `depth` or `normals`; other scenes always do.
         A scene that moves is shown at the camera's time, or else at 0.
         """
         if self.moves:
-            return self.at(camera.time or 0).render(camera, background=background, normals=normals, crop=crop)
+            return self.at(camera.time or 0).render(
+                camera, background=background, depth=depth, normals=normals, crop=crop
+            )
         if not 0 < min(camera.width, camera.height) <= camera.width * camera.height <= MAX_PICTURE_PIXELS:
             limit = MAX_PICTURE_PIXELS / 1e6
             raise RayloomError(f"a {camera.width}x{camera.height} picture is empty or over {limit:.0f} megapixels")
@@ -162,6 +175,8 @@ class Scene(ABC):
         )
         flat = Picture(*Pixels.empty(camera.width * camera.height, 3, self.device))
         self.draw(framing, flat)
+        if self.costly_depth and (depth or normals):
+            self._add_costly_depth(camera, flat)
         if normals:
             flat = flat._replace(normal=self._normals_in(camera, flat.depth))
         shape = camera.height, camera.width
@@ -176,6 +191,11 @@ class Scene(ABC):
             rays = rays._replace(span=torch.empty(count, 2, device=self.device))
             crop_rays(count, framing.crop, rays)
         develop_rays(count, framing, picture, rays, self.trace(rays))
+
+    def _add_costly_depth(self, camera: Camera, picture: Picture) -> None:
+        rays = camera_rays(camera, self.device, self.space)
+        along = 1 if camera.depth_axis is None else rays.direction @ rays.direction.new_tensor(camera.depth_axis)
+        picture.depth.copy_((self.distances(rays) * along * self.space.radius).where(picture.opacity > 0.5, _NOWHERE))
 
     def _normals_in(self, camera: Camera, depth: Tensor) -> Tensor:
         rays, hit = camera_rays(camera, self.device, self.space), depth.isfinite()

@@ -130,21 +130,30 @@ def aim_at_target(source: Source, targets: Targets, rays: Rays, ray: int, view: 
     prefetch(source.pixels, targets.pixel[ray])
 
 
+@function
+def draw_pixel(
+    source: Source, seed: int, view_key: int, key: int, rays: Rays, targets: Targets, ray: int
+) -> tuple[int, float, Vector]:
+    """Returns its view, its tile's error, and random numbers of which the fourth and the last are unused."""
+    chance = uniform(seed, key, arange(OTHER_STREAMS))
+    view, tile, error, weight = draw_tile(source, seed, view_key, key, chance[0])
+    corner, extent = tile_corner(source.layout, view, tile)
+    aim_at_target(source, targets, rays, ray, view, tile, corner + to_int(vector(chance[1], chance[2]) * extent))
+    targets.backdrop[ray], targets.tally[ray] = vector(chance[4], chance[5], chance[6]), vector(weight, 0.0)
+    return view, error, chance
+
+
 @kernel
 def draw_rays(ray: int, source: Source, per_view: int, seed: Buffer, batch: Batch, targets: Targets) -> None:
-    chance = uniform(seed[0], ray, arange(OTHER_STREAMS))
-    view, tile, error, weight = draw_tile(source, seed[0], ray // per_view, ray, chance[0])
-    corner, extent = tile_corner(source.layout, view, tile)
-    aim_at_target(source, targets, batch.rays, ray, view, tile, corner + to_int(vector(chance[1], chance[2]) * extent))
+    view, error, chance = draw_pixel(source, seed[0], ray // per_view, ray, batch.rays, targets, ray)
     if source.has_depth:
         along_axis = dot(batch.rays.direction[ray], source.cameras.forward[view])
         if source.cameras.wide and source.cameras.lens[view].x != _PERSPECTIVE:
             along_axis = 1.0
         targets.regularisers[ray, 2] = source.depth[targets.pixel[ray]] * source.depth_unit / along_axis
-    batch.jitter[ray], targets.backdrop[ray] = chance[3], vector(chance[4], chance[5], chance[6])
+    batch.jitter[ray] = chance[3]
     # Where the picture stays wrong, a part may have been pruned. Only a ray that ignores the pruning can bring it back.
     batch.scouts[ray] = error > source.scout_error[0] and chance[7] < _SCOUT_SHARE
-    targets.tally[ray] = vector(weight, 0.0)
 
 
 @function

@@ -67,7 +67,7 @@ class Photographer:
             strip = dataclasses.replace(camera, height=min(rows, shot.height - top), cy=camera.cy - top)
             with threads.exclusive():
                 picture = self._subject(shot.look).render(
-                    strip, background=background, normals=channel == "normal", crop=crop
+                    strip, background=background, depth=channel == "depth", normals=channel == "normal", crop=crop
                 )
                 values = (to_bytes(picture.rgb) if channel == "rgb" else getattr(picture, channel)).cpu().numpy()
             yield self._paint(values)

@@ -98,13 +98,15 @@ class Network(NamedTuple):
             values.append(sum(others, first).relu() if layer.relu else sum(others, first))
         return [output.activated(values[output.value]) for output in self.outputs]
 
-    def initial_weights(self, generator: torch.Generator | None = None) -> Tensor:
-        """Glorot's uniform initialisation."""
+    def initial_weights(self, generator: torch.Generator | None = None, *, deep: bool = False) -> Tensor:
+        """Glorot's uniform initialisation. If `deep`, hidden layers have He's gain, so that values do not fade."""
         weights = torch.empty(self.size)
         for block in self.blocks:
             fan_in = sum(other.columns for other in self.blocks if other.target == block.target)
             limit = math.sqrt(6 / (fan_in + block.rows))
             block.of(weights).uniform_(-limit, limit, generator=generator)
+            if deep:
+                block.of(weights).mul_(2**0.5 if self.is_rectified(block.target) else 0.5)
         return weights
 
 
