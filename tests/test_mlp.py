@@ -32,6 +32,11 @@ def radiance_network(colour_layers, width=64):
     return Network((32, 16), tuple(layers), (Output(3, 1, "exp"), Output(len(layers) + 1, 3, "sigmoid")))
 
 
+def chain(depth, width):
+    layers = (*(Layer((value,), width) for value in range(depth)), Layer((depth,), 3, relu=False))
+    return Network((width,), layers, (Output(depth + 1, 3, "sigmoid"),))
+
+
 # Odd widths, a skip, two outputs of one rectified value, and an input and a layer that no output needs.
 ODD_NETWORK = Network(
     (5, 1, 2),
@@ -273,6 +278,11 @@ def test_random_networks_on_vector_units(case, processor):
 @given(random_cases())
 def test_random_networks_on_torch_products(case):
     check(in_parts, case, torch.float16)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(4, 128), (9, 64)])
+def test_deep_networks_match_reference(depth, width, device):
+    check(choice.evaluator, Case(chain(depth, width), (13, 400), gathered=True), factors_on(device), device)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

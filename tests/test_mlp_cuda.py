@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from test_mlp import (
     CASES,
     ODD_NETWORK,
+    chain,
     check,
     check_clamped_exp,
     check_extremes,
@@ -24,11 +25,10 @@ from test_mlp import (
 
 from rayloom.compute import cache, cuda, graphs
 from rayloom.compute.arguments import flatten
-from rayloom.compute.mlp import choice, tensor_cores
+from rayloom.compute.mlp import choice, tensor_cores, tensor_cores_source
 from rayloom.compute.mlp.groups import Grouping
-from rayloom.compute.mlp.network import Layer, Network, Output
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
-from rayloom.compute.mlp.tensor_cores_source import backward_source, forward_source
+from rayloom.compute.mlp.tensor_cores_source import backward_source, forward_source, streams
 from rayloom.compute.mlp.torch_products import TorchProductEvaluator
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -80,6 +80,14 @@ class Interpreted(TensorCoreEvaluator):
 def test_kernels_match_reference(plan, name, monkeypatch):
     monkeypatch.setattr(Interpreted, "tile", plan.tile)
     check(Interpreted, CASES[name], torch.float16)
+
+
+@interpreted
+def test_networks_that_stream_their_weights(monkeypatch):
+    monkeypatch.setattr(tensor_cores_source, "_MOST_RESIDENT_WEIGHTS", 0)
+    for case in CASES.values():
+        check(Interpreted, case, torch.float16)
+    check_groups(Interpreted, torch.float16, longest=100)
 
 
 @interpreted
@@ -169,17 +177,22 @@ def test_tiny_grouped_networks_compile_to_fast_code(write, architecture):
     assert code.spilled_bytes <= 64
 
 
-def deepest_that_fits(width, architecture):
-    def chain(depth):
-        layers = (*(Layer((value,), width) for value in range(depth)), Layer((depth,), 3, relu=False))
-        return Network((width,), layers, (Output(depth + 1, 3, "sigmoid"),))
+def largest_resident(width, architecture):
+    networks = (chain(depth, width) for depth in range(15, 0, -1))
+    return next(each for each in networks if tensor_cores.fits(each, architecture) and not streams(each))
 
-    return next(chain(depth) for depth in range(15, 0, -1) if tensor_cores.fits(chain(depth), architecture))
+
+def test_a_larger_network_streams_its_weights_in_large_tiles():
+    network = chain(4, 128)
+    assert streams(network) and tensor_cores.fits(network, 90)
+    code, launch = compiled_launch(network, backward_source, 90)
+    assert_launchable(code, launch, 90)
+    assert "wgmma.mma_async" in code.ptx and code.spilled_bytes < 512
 
 
 @pytest.mark.parametrize(
     ("network", "architecture"),
-    [(ODD_NETWORK, 86), (ODD_NETWORK, 90), (deepest_that_fits(64, 86), 86), (deepest_that_fits(128, 90), 90)],
+    [(ODD_NETWORK, 86), (ODD_NETWORK, 90), (largest_resident(64, 86), 86), (largest_resident(128, 90), 90)],
 )
 def test_networks_that_fit_can_launch(network, architecture):
     assert_launchable(*compiled_launch(network, backward_source, architecture, training=False), architecture)

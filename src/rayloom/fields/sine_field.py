@@ -10,6 +10,7 @@ from torch import Tensor
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import absolute, function, largest, vector
+from rayloom.compute.mlp.tensor_cores import WIDEST_STREAMED
 from rayloom.encodings.sines import Waves, expected_sines, sines
 from rayloom.fields.networks import Design, Encoded, NetworkField, NetworkSettings, NetworkShader, density_unit
 from rayloom.geometry.cones import cone_slice
@@ -21,6 +22,8 @@ from rayloom.training.bounds import pixels_across
 from rayloom.training.stages import Job
 from rayloom.volume.compositing import SKY_STEP
 
+_LONG_EFFORT = 2000  # an hour on an H100
+
 
 def sine_design(settings: NetworkSettings, *, harmonic: bool = False) -> Design:
     """A constant goes with the position, and serves as a bias."""
@@ -31,11 +34,17 @@ def stored_weights(tensors: Mapping[str, Tensor], design: Design, name: str = "w
     return expect(tensors, name, design.network().size)
 
 
+def usable_width(width: float, job: Job) -> int:
+    """Near `width`. On a GPU, networks that are too wide to be fused pay only in long runs."""
+    if not devices.is_gpu(job.photos.device):
+        return 16 * round(width / 16)
+    return 2 ** round(math.log2(width if job.effort > _LONG_EFFORT else min(width, WIDEST_STREAMED)))
+
+
 def network_for(job: Job, width_share: float = 1) -> dict[str, Any]:
     """Settings for a network that the budget can train, with frequencies up to what the photographs resolve."""
-    effort, gpu = job.effort, devices.is_gpu(job.photos.device)
-    width = min(max(112 * effort**0.2 * width_share, 32), 256 * width_share)
-    width = 2 ** round(math.log2(width)) if gpu else 16 * round(width / 16)
+    effort = job.effort
+    width = usable_width(min(max(112 * effort**0.2 * width_share, 32), 256 * width_share), job)
     layers = min(max(round(4.4 + math.log(effort, 4)), 3), 8)
     detail = pixels_across(job.space, job.photos.cameras) * (1 if job.space.bounded else 2)
     return {

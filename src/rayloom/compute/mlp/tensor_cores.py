@@ -16,7 +16,7 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, clamp
 from rayloom.compute.mlp.groups import Over, split
 from rayloom.compute.mlp.network import Network
-from rayloom.compute.mlp.tensor_cores_source import Source, backward_source, forward_source, padded
+from rayloom.compute.mlp.tensor_cores_source import Source, backward_source, forward_source, padded, streams
 
 if TYPE_CHECKING:
     from rayloom.compute.mlp.tensor_cores_compiler import Compiled
@@ -35,9 +35,10 @@ class Plan(NamedTuple):
 
 
 PLANS = (Plan(64, 4), Plan(128, 8), Plan(16, 8))  # fastest first; the last needs the least memory
+STREAMING_PLANS = (Plan(128, 8), Plan(64, 8), Plan(16, 8))  # a tile costs a pass over all weights, so large ones win
 
 _HARMLESS_SPILL_BYTES = 64  # cheaper than a later plan's repeated or narrower products
-_MOST_WEIGHTS = 2**15  # their gradients then fill half of a multiprocessor's registers
+WIDEST_STREAMED = 128  # the gradient of a wider layer would not fit in the registers
 
 # What one multiprocessor holds.
 _SHARED_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
@@ -54,8 +55,10 @@ def fits(network: Network, architecture: int) -> bool:
     """Whether the last plan is sure to launch, whatever tensors it is given."""
     network = padded(network)
     # Each weight, value and gradient may lie in shared memory twice, as it is and transposed.
-    halves = 2 * (network.size + 2 * PLANS[-1].tile * sum(network.widths))
-    small_enough = network.size <= _MOST_WEIGHTS and 2 * halves <= shared_limit(architecture)
+    at_once = max(block.rows * block.columns for block in network.blocks) if streams(network) else network.size
+    halves = 2 * (at_once + (1 if streams(network) else 2) * PLANS[-1].tile * sum(network.widths))
+    narrow = max(network.widths) <= WIDEST_STREAMED or not streams(network)
+    small_enough = narrow and 2 * halves <= shared_limit(architecture)
     return architecture >= OLDEST_ARCHITECTURE and small_enough
 
 
@@ -75,11 +78,11 @@ def best_plan(write: Writer, network: Network, signature: Signature, architectur
     from rayloom.compute.mlp.tensor_cores_compiler import compiled
 
     launchable = []
-    for plan in PLANS:
+    for plan in STREAMING_PLANS if streams(network) else PLANS:
         code = compiled(write(network, signature, plan.tile), architecture, plan.warps)
         if resident_blocks(code, architecture):
             launchable.append((plan, code))
-            if code.spilled_bytes <= _HARMLESS_SPILL_BYTES:
+            if code.spilled_bytes <= _HARMLESS_SPILL_BYTES or streams(network):
                 break
     if not launchable:
         raise ValueError(f"{network} does not fit in the shared memory of sm_{architecture}")
@@ -101,7 +104,7 @@ def built(write: Writer, network: Network, signature: Signature, architecture: i
         facts = code.threads, code.shared_bytes, plan.tile, resident_blocks(code, architecture), code.word_count
         return json.dumps(facts).encode() + b"\n" + code.cubin
 
-    inputs = (write(network, signature, PLANS[0].tile), PLANS, architecture, cache.version(PACKAGE))
+    inputs = (write(network, signature, PLANS[0].tile), PLANS, STREAMING_PLANS, architecture, cache.version(PACKAGE))
     header, cubin = cache.cached("mlp", inputs, build).split(b"\n", 1)
     threads, shared_bytes, *facts = json.loads(header)
     return Built(cuda.Binary(cubin, threads, shared_bytes), *facts)

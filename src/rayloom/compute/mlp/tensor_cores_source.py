@@ -11,6 +11,7 @@ from rayloom.compute.mlp.network import EXP_RANGE, Block, Network, Output
 
 _SMALLEST_SIDE = 16  # of a tensor core's matrices
 _FEW_COLUMNS = 4
+_MOST_RESIDENT_WEIGHTS = 2**15  # their gradients then fill half of a multiprocessor's registers
 
 
 class Parameter(NamedTuple):
@@ -37,6 +38,11 @@ def padded(network: Network) -> Network:
     return Network(tuple(map(side, network.inputs)), layers, network.outputs)
 
 
+def streams(network: Network) -> bool:
+    """Whether it is too large to stay on the chip, so that each tile loads the weights and adds to their gradients."""
+    return padded(network).size > _MOST_RESIDENT_WEIGHTS
+
+
 def _halved(value: str, floor: str = "-largest") -> str:
     """Saturates where float16 would overflow. Clamping after the conversion takes two lanes an instruction."""
     return f"tl.minimum(tl.maximum({value}.to(tl.float16), {floor}), largest)"
@@ -56,7 +62,7 @@ class _Pass:
         self.network, self.padded, self.tile, self.needed = network, padded(network), tile, needed
         self.blocks = {at: block for at, block in enumerate(self.padded.blocks) if block.target in needed}
         self.lines: list[str] = []
-        self.depth = 1
+        self.depth, self.streams = 1, streams(network)
         if isinstance(over, Layout):
             self.parameters = [Parameter("span", over)]
             self.write("first, end = tl.load(span), tl.load(span + 1)")
@@ -102,10 +108,17 @@ class _Pass:
             self.write(f"zero, largest = tl.full((), 0.0, tl.float16), tl.full((), {LARGEST_HALF}, tl.float16)")
             for side in sorted(set(self.padded.widths)):
                 self.write(f"down{side}, across{side} = tl.arange(0, {side})[:, None], tl.arange(0, {side})[None, :]")
-            for at, block in self.blocks.items():
-                place = f"{block.offset} + down{block.rows} * {block.columns} + across{block.columns}"
-                self.write(f"weights{at} = tl.load({self.own('weights', self.padded)} + {place})")
+            for at in () if self.streams else self.blocks:
+                self.write(f"weights{at} = {self._loaded(at)}")
             yield
+
+    def _loaded(self, at: int) -> str:
+        block = self.blocks[at]
+        place = f"{block.offset} + down{block.rows} * {block.columns} + across{block.columns}"
+        return f"tl.load({self.own('weights', self.padded)} + {place})"
+
+    def weights(self, at: int) -> str:
+        return self._loaded(at) if self.streams else f"weights{at}"
 
     def own(self, weights: str, network: Network) -> str:
         """Where the weights of the job's network begin."""
@@ -114,7 +127,11 @@ class _Pass:
     @contextmanager
     def tiles(self) -> Iterator[None]:
         stride = self.tile if self.grouped else f"tl.num_programs(0) * {self.tile}"
-        with self.indented(f"for top in range(start, stop, {stride}):"):
+        # Addresses that are computed before the loop would take the registers that streaming is to free.
+        tops = (
+            f"tl.range(start, stop, {stride}, disable_licm=True)" if self.streams else f"range(start, stop, {stride})"
+        )
+        with self.indented(f"for top in {tops}:"):
             self.write(f"row = top + tl.arange(0, {self.tile})[:, None]")
             self.write("live = row < stop")
             if self.grouped:
@@ -142,7 +159,9 @@ class _Pass:
                 self.write(f"value{value} = {loaded if inputs[value].dtype == 'float16' else _halved(loaded)}")
                 continue
             terms = [
-                (f"value{b.source}", f"tl.trans(weights{at})") for at, b in self.blocks.items() if b.target == value
+                (f"value{b.source}", f"tl.trans({self.weights(at)})")
+                for at, b in self.blocks.items()
+                if b.target == value
             ]
             self.sum_of(f"sum{value}", terms)
             rectified = self.network.is_rectified(value)
@@ -169,7 +188,7 @@ class _Pass:
                 self.write(f"result{at} = {_activated(output)}")
                 slope = {"none": "1.0", "exp": f"result{at}", "sigmoid": f"result{at} * (1.0 - result{at})"}
                 self.write(f"{name} += {self.incoming(at, output)} * {slope[output.activation]}")
-        terms = [(f"d_value{b.target}", f"weights{at}") for at, b in self.blocks.items() if b.source == value]
+        terms = [(f"d_value{b.target}", self.weights(at)) for at, b in self.blocks.items() if b.source == value]
         self.sum_of(name, terms, name)
 
 
@@ -196,7 +215,7 @@ def backward_source(network: Network, signature: Signature, tile: int) -> Source
     code = _Pass(network, tile, over, jobs, network.needed_for(network.outputs))
     code.take(rows=rows, input=inputs, d_output=d_outputs, d_input=d_inputs, d_weights=d_weights, weights=weights)
     with code.with_weights():
-        for at, block in code.blocks.items():
+        for at, block in () if code.streams else code.blocks.items():
             shape = max(block.rows, block.columns), min(block.rows, block.columns)
             code.write(f"d_weights{at} = tl.full({shape}, 0.0, tl.float32)")
         with code.tiles():
@@ -210,7 +229,7 @@ def backward_source(network: Network, signature: Signature, tile: int) -> Source
                     place = code.rows_of(f"d_input{value}", value, network.widths[value])
                     result = _halved(f"d_sum{value}") if layout.dtype == "float16" else f"d_sum{value}"
                     code.write(f"tl.store({place}, value={result})")
-        for at in code.blocks:
+        for at in () if code.streams else code.blocks:
             _add_weight_gradient(code, at)
     return code.source()
 
@@ -224,7 +243,9 @@ def _layer_gradient(code: _Pass, value: int) -> None:
         if block.target == value:
             factors = f"d_value{value}", f"value{block.source}"
             left, right = reversed(factors) if _is_wide(block) else factors
-            code.sum_of(f"d_weights{at}", [(f"tl.trans({left})", right)], f"d_weights{at}")
+            code.sum_of(f"d_weights{at}", [(f"tl.trans({left})", right)], None if code.streams else f"d_weights{at}")
+            if code.streams:
+                _add_weight_gradient(code, at)
 
 
 def _add_weight_gradient(code: _Pass, at: int) -> None:

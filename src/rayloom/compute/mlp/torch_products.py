@@ -9,7 +9,7 @@ from torch import Tensor
 from rayloom.compute.mlp.groups import Groups, Over, split
 from rayloom.compute.mlp.network import Block, Network, Output
 
-_VALUES_AT_ONCE = 2**25  # over all layers; bounds the memory of a pass
+_VALUES_AT_ONCE = 2**28  # over all layers; with fewer, a fast GPU would wait for Python
 
 
 def _saturated(value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -24,6 +24,18 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and left.dtype == torch.float16:
         return (torch.mm if left.dim() == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
+
+
+def _factor(lefts: Sequence[Tensor], rights: Sequence[Tensor], *, relu: bool = False) -> Tensor:
+    """A sum of products, as the next one's factor. Memory bounds the speed, so it is never written in float32."""
+    left, right = _joined(lefts, -1), _joined(rights, -2)
+    largest = torch.finfo(left.dtype).max
+    result = left @ right if left.is_cuda else _product(left, right).to(left.dtype)
+    return result.clamp_(0 if relu else -largest, largest)
+
+
+def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -89,26 +101,39 @@ class TorchProductEvaluator:
         for part in self._parts(over):
             matrices, chosen = self._matrices(part), part.rows if rows is None else rows[part.rows]
             values, sums = self._values(range(len(network.widths)), inputs, chosen, matrices)
-            d_sums = [torch.zeros_like(value, dtype=torch.float32) for value in values.values()]
-            for output, d_output in zip(network.outputs, d_outputs, strict=True):
-                d_sum = _as_rows(d_output)[part.rows] * _slope(output, sums)
-                d_sums[output.value][..., : output.width] += (
-                    d_sum if part.live is None else d_sum * part.live[..., None]
-                )
-            for block, matrix in reversed(matrices):
-                d_value = _saturated(d_sums[block.target], self.dtype)
-                if network.is_rectified(block.target):
-                    d_value = d_value * (values[block.target] > 0)
-                d_block = _product(d_value.mT, values[block.source])
+            d_values: dict[int, Tensor] = {}
+            for value in reversed(values):
+                if value < len(inputs) and d_inputs[value] is None:
+                    continue
+                later = [(block, matrix) for block, matrix in matrices if block.source == value]
+                terms = [d_values[block.target] for block, _ in later], [matrix for _, matrix in later]
+                if later and value >= len(inputs) and value not in sums:
+                    d_value = _factor(*terms)
+                else:
+                    d_sum = torch.zeros_like(values[value], dtype=torch.float32)
+                    d_value = self._own_gradient(value, sum(map(_product, *terms), d_sum), sums, d_outputs, part)
+                if value < len(inputs) and (d_input := d_inputs[value]) is not None:
+                    part.write(d_input, _saturated(d_value, d_input.dtype))
+                    continue
+                d_values[value] = _saturated(d_value, self.dtype)
+                if network.is_rectified(value):
+                    d_values[value] = torch.ops.aten.threshold_backward(d_values[value], values[value], 0)
+            for block, _ in matrices:
+                d_block = _product(d_values[block.target].mT, values[block.source])
                 if part.networks is None:
                     block.of(d_weights).add_(d_block)
                 else:
                     block.of(d_weights.view(-1, network.size)).index_add_(0, part.networks, d_block)
-                if block.source >= len(inputs) or d_inputs[block.source] is not None:
-                    d_sums[block.source] += _product(d_value, matrix)
-            for d_input, d_sum in zip(d_inputs, d_sums, strict=False):
-                if d_input is not None:
-                    part.write(d_input, _saturated(d_sum, d_input.dtype))
+
+    def _own_gradient(
+        self, value: int, d_sum: Tensor, sums: dict[int, Tensor], d_outputs: Sequence[Tensor], part: _Part
+    ) -> Tensor:
+        """Adds that of the outputs which read this value."""
+        for output, d_output in zip(self.network.outputs, d_outputs, strict=True):
+            if output.value == value:
+                own = _as_rows(d_output)[part.rows] * _slope(output, sums)
+                d_sum[..., : output.width] += own if part.live is None else own * part.live[..., None]
+        return d_sum
 
     def _parts(self, over: Over) -> Iterator[_Part]:
         span, _ = split(over)
@@ -138,11 +163,13 @@ class TorchProductEvaluator:
         values = {value: _saturated(_as_rows(tensor)[chosen], self.dtype) for value, tensor in given.items()}
         sums = {}
         for value in needed[len(values) :]:
-            total, *others = (_product(values[b.source], matrix.mT) for b, matrix in matrices if b.target == value)
-            total = sum(others, total)
-            if self.network.is_rectified(value):
-                total.relu_()
-            values[value] = _saturated(total, self.dtype)
+            earlier = [(block, matrix) for block, matrix in matrices if block.target == value]
+            terms = [values[block.source] for block, _ in earlier], [matrix.mT for _, matrix in earlier]
+            relu = self.network.is_rectified(value)
             if any(output.value == value for output in self.network.outputs):
-                sums[value] = total
+                total, *others = map(_product, *terms)
+                sums[value] = sum(others, total).relu_() if relu else sum(others, total)
+                values[value] = _saturated(sums[value], self.dtype)
+            else:
+                values[value] = _factor(*terms, relu=relu)
         return values, sums
