@@ -3,7 +3,6 @@
 import math
 import queue
 from abc import ABC, abstractmethod
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ _MARGIN, _MEMORY = 1.15, 0.95
 
 # Rays and samples at a time. Either holds the longest ray there can be.
 _GPU_ROOM, _CPU_ROOM = (2**21, 10 * 2**20), (2**12, 2**17)
+_MOST_SAMPLES_PER_RAY = 64  # of room, so that a small picture does not take a GPU's gigabytes
 _DEVICE_BYTES_PER_SAMPLE = 2000  # the widest fields take about half of that
 
 
@@ -60,6 +60,7 @@ class TracingSampler(ABC):
         self.step = torch.tensor([step], device=device)
         rays, samples = _GPU_ROOM if devices.is_gpu(device) else _CPU_ROOM
         self.room = rays, min(samples, devices.memory(device) // _DEVICE_BYTES_PER_SAMPLE)
+        self._crew: tuple[int, queue.SimpleQueue[_Worker]] | None = None
 
     @abstractmethod
     def tracer(self, *, rays: int, samples: int, unpruned: Occupancy | None = None) -> Tracer:
@@ -72,24 +73,27 @@ class TracingSampler(ABC):
     def spacing(self) -> float:
         return float(self.step)
 
-    @cached_property
-    def _idle(self) -> queue.SimpleQueue[_Worker]:
-        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for _ in range(self._workers):
-            tracer = self.tracer(rays=self.room[0], samples=self.room[1])
-            idle.put(_Worker(tracer, recordable=self.recordable))
-        return idle
+    def _crew_for(self, count: int) -> tuple[int, queue.SimpleQueue[_Worker]]:
+        """How many rays a worker takes, and the idle ones. They are replaced when larger ones would serve better."""
+        rays = min(max(2 ** count.bit_length(), _CPU_ROOM[0]), self.room[0])
+        if self._crew is None or self._crew[0] < rays:
+            self._crew, idle = None, queue.SimpleQueue[_Worker]()
+            for _ in range(self._workers):
+                tracer = self.tracer(rays=rays, samples=min(rays * _MOST_SAMPLES_PER_RAY, self.room[1]))
+                idle.put(_Worker(tracer, recordable=self.recordable))
+            self._crew = rays, idle
+        return self._crew
 
     @property
     def _workers(self) -> int:
         return devices.workers(self.device) if self.recordable else 1
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_idle"}  # graphs hold addresses
+        return vars(self) | {"_crew": None}  # graphs hold addresses
 
     @torch.inference_mode(False)  # the pool's threads do not share the caller's mode
     def trace(self, rays: Rays) -> Pixels:
-        count, idle, size = len(rays.origin), self._idle, self.room[0]
+        size, idle = self._crew_for(count := len(rays.origin))
         pixels = Pixels.empty(count, self.field.channels, self.device)
 
         def trace_part(first: int) -> None:
