@@ -17,7 +17,7 @@ from rayloom.fields.networks import NetworkSettings
 from rayloom.synthetic.scenes import write_capture
 
 _TIMED_VIEWS = 5
-_APART = ("nex", "lfn")  # one refuses most captures, and the other has its own table
+_APART = ("nex", "lfn", "pixelnerf", "mvp")  # the first refuses most captures, and the others have their own tables
 _TIME_NOISE, _PSNR_NOISE = 0.1, 0.2  # between runs that are alike: a share, and dB
 _PUBLISHED = {  # in EfficientNeRF's supplement: for each value, the milliseconds of a step and the PSNR
     "initial_density": {0.1: (18, 31.54), 1.0: (21, 31.68), 10.0: (57, 31.75)},
@@ -85,10 +85,10 @@ def plot_methods(points: dict[str, tuple[float, float]], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.scatter(*zip(*points.values(), strict=True))
-    for index, (name, point) in enumerate(sorted(points.items(), key=lambda item: item[1][1])):
-        axes.annotate(name, point, (0, 6 if index % 2 else -13), textcoords="offset points", ha="center")
+    for name, point in points.items():
+        axes.annotate(name.replace(" ", "\n"), point, (5, 0), textcoords="offset points", va="center", fontsize=8)
     axes.set(xlabel="A frame (ms)", ylabel="PSNR (dB)", xscale="log")
-    axes.margins(0.1)
+    axes.margins(0.14, 0.05)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 

@@ -28,6 +28,8 @@ TABLES = {  # each is imported only when it is asked for, since some need the ex
     "ablations": "method_tables:ablations",
     "foreground": "method_tables:foreground",
     "motion": "method_tables:motion",
+    "priors": "family_tables:priors",
+    "primitives": "family_tables:primitives",
     "baking": "baking_tables:baking",
     "pages": "baking_tables:pages",
     "meshes": "mesh_table:meshes",
@@ -46,7 +48,8 @@ def main() -> None:
     parser.add_argument("--signal", type=Path, action="append", help="to fit; a generated image and mesh by default")
     parser.add_argument("--seconds", type=float, action="append", help="budgets, in place of a table's own")
     parser.add_argument("--downscale", type=float, default=1, help="for faults, gigapixel and the methods' tables")
-    parser.add_argument("--method", action="append", help="for the methods or signals table; all by default")
+    parser.add_argument("--method", action="append", help="for the methods, priors or signals table")
+    parser.add_argument("--family", action="append", help="for the priors table: chairs or rooms; both by default")
     parser.add_argument("--plots", type=Path, default=Path("plots"), help="the folder that gets them")
     parser.add_argument("--form", action="append", help="for the baking table; all by default")
     parser.add_argument("--device")

@@ -68,6 +68,16 @@ def juggler(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chairs(tmp_path_factory):
+    return rayloom.generate("chairs", tmp_path_factory.mktemp("chairs"), size=32, views=8, count=100)
+
+
+@pytest.fixture(scope="session")
+def octopus(tmp_path_factory):
+    return rayloom.generate("octopus", tmp_path_factory.mktemp("octopus"), size=64, views=10, count=9)
+
+
+@pytest.fixture(scope="session")
 def trained(still_life):
     return rayloom.train(still_life, steps=1000, device="cpu")
 

@@ -13,7 +13,7 @@ from pretend_gpu import GPU, pretend_gpu
 
 import rayloom
 from rayloom import nn
-from rayloom.api.models import FORMS, find_method
+from rayloom.api.models import FORMS, METHODS, find_method
 from rayloom.compute import cuda
 from rayloom.compute.kernels import Kernel
 from rayloom.compute.mlp.tensor_cores import TensorCoreEvaluator
@@ -99,6 +99,16 @@ def rehearse_fast_methods(teacher, still_life, forward_facing, folder):
             assert each.render(capture.cameras[0].downscaled(8), normals=True).rgb.device == GPU
 
 
+def rehearse_priors_and_video(chairs, octopus, folder):
+    for method in ("lfn", "pixelnerf"):
+        rayloom.train(chairs, method=method, steps=6, settings={"batch": 2**11, "members": 2}, output=folder / method)
+        prior, steps = rayloom.load(folder / method), 3 if method == "lfn" else None
+        scene = rayloom.reconstruct(prior, chairs.source / "test/00000", inputs=(0, 1), steps=steps)
+        assert scene.render(chairs.cameras[0].downscaled(2), normals=True).rgb.device == GPU
+    rayloom.train(octopus, method="mvp", steps=3, settings={"batch": 256, "primitives": 32}, output=folder / "mvp")
+    assert rayloom.load(folder / "mvp").blend(0, 1).render(octopus.cameras[1], normals=True).rgb.device == GPU
+
+
 def signal_files(folder):
     Image.fromarray(land_map(96, 64)).save(folder / "a.png")
     np.save(folder / "a.npy", cloud(16))
@@ -124,7 +134,7 @@ def rehearse_fitting(folder):
 
 
 @pytest.fixture(scope="module")
-def rehearsal(still_life, landscape, forward_facing, juggler, tmp_path_factory):
+def rehearsal(still_life, landscape, forward_facing, juggler, chairs, octopus, tmp_path_factory):
     """Trains, stops, resumes and renders on a pretended GPU."""
     output = tmp_path_factory.mktemp("gpu") / "a.rayloom"
 
@@ -146,6 +156,7 @@ def rehearsal(still_life, landscape, forward_facing, juggler, tmp_path_factory):
         rehearse_baking(scene, outdoors, still_life, output.parent)
         rehearse_methods(scene, still_life, juggler, output.parent)
         rehearse_fast_methods(scene, still_life, forward_facing, output.parent)
+        rehearse_priors_and_video(chairs, octopus, tmp_path_factory.mktemp("priors"))
         rehearse_fitting(output.parent)
         rayloom.export(scene, output.with_name("a.glb"), resolution=32, texture=True, texture_size=256)
     return output, scores, graphs_in_training
@@ -208,6 +219,17 @@ def test_both_devices_train_alike_and_the_gpus_model_opens_on_the_cpu(trained, s
     assert on_gpu == pytest.approx(
         rayloom.evaluate(rayloom.load(tmp_path / "a", device="cpu"), still_life).psnr, abs=0.05
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_each_methods_model_from_the_gpu_renders_alike_on_the_cpu(method, request, tmp_path):
+    name = {"nex": "forward_facing", "pixelnerf": "chairs", "mvp": "octopus"}.get(method, "still_life")
+    capture = request.getfixturevalue(name)
+    scene = rayloom.train(capture, method=method, steps=150, device="cuda", output=tmp_path / "a")
+    camera = capture.held_out[1].camera.downscaled(2)
+    on_gpu, on_cpu = scene.render(camera).rgb.cpu(), rayloom.load(tmp_path / "a", device="cpu").render(camera).rgb
+    assert (on_gpu - on_cpu).abs().mean() < 3e-3 and on_gpu.std() > 0.05
 
 
 @needs_gpu

@@ -37,7 +37,7 @@ def score(scene, capture):
 
 
 def test_every_method_is_tested():
-    assert {"ngp", "nex", "autoint", "lfn", *FLOORS} == set(METHODS)
+    assert {"ngp", "nex", "autoint", "lfn", "pixelnerf", "mvp", *FLOORS} == set(METHODS)
 
 
 @each_method

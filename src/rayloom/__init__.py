@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from rayloom.api.evaluate import Scores, evaluate
     from rayloom.api.export import Exported, export, extract_mesh
     from rayloom.api.fit import fit
+    from rayloom.api.generate import generate
     from rayloom.api.info import info
     from rayloom.api.models import load
     from rayloom.api.poses import RecoveredPoses, recover_poses
+    from rayloom.api.reconstruct import reconstruct
     from rayloom.api.render import fly_through, load_path, orbit, render, render_image
     from rayloom.api.requests import Interrupted
     from rayloom.api.train import train
@@ -62,6 +64,7 @@ __all__ = [
     "extract_mesh",
     "fit",
     "fly_through",
+    "generate",
     "info",
     "load",
     "load_cameras",
@@ -70,6 +73,7 @@ __all__ = [
     "open_capture",
     "orbit",
     "progress_bars",
+    "reconstruct",
     "recover_poses",
     "render",
     "render_image",
@@ -82,13 +86,15 @@ _HOMES = {  # imported on first use, because PyTorch alone takes a second
     "api.captures": ("open_capture",),
     "api.demo": ("demo",),
     "api.edit": ("edit",),
+    "api.epipolar": ("epipolar_image",),
     "api.evaluate": ("Scores", "evaluate"),
     "api.export": ("Exported", "export", "extract_mesh"),
     "api.fit": ("fit",),
+    "api.generate": ("generate",),
     "api.info": ("info",),
     "api.models": ("load",),
     "api.poses": ("RecoveredPoses", "recover_poses"),
-    "api.epipolar": ("epipolar_image",),
+    "api.reconstruct": ("reconstruct",),
     "api.render": ("fly_through", "load_path", "orbit", "render", "render_image"),
     "api.requests": ("Interrupted",),
     "api.train": ("train",),

@@ -68,6 +68,7 @@ def bake(
     known, changes = scene.history, checked(kind.settings, settings or {})
     name = next(name for name, each in BAKED_NAMES.items() if each == form)
     history = History(name, changes, known.cameras, corrections=known.corrections, altered=known.altered)
+    history.other_cameras = known.other_cameras
     skipped = (seconds, steps) in ((0, None), (None, 0))
     if min(seconds or 0, steps or 0) < 0:
         raise RayloomError(f"cannot tune for {seconds or steps} {'seconds' if seconds else 'steps'}; choose 0 or more")

@@ -45,6 +45,7 @@ def _with_poses(capture: Capture) -> dict[str, Any]:
         found, notes = {}, [*notes, f"it cannot be trained on: {error}"]
     return {
         "format": capture.format,
+        **({"captures": capture.members} if capture.members else {}),
         "images": len(views),
         "training": len(capture.training),
         "held_out": len(capture.held_out),
@@ -86,7 +87,7 @@ def _sizes(sizes: Iterable[tuple[int, int]]) -> list[str]:
 def _space(capture: Capture) -> Space:
     views = capture.training[:: -(-len(capture.training) // _SAMPLED_VIEWS)]
     factors = (-(-max(view.camera.width, view.camera.height) // _SAMPLED_SIDE) for view in views)
-    small = [dataclasses.replace(v, camera=v.camera.downscaled(by)) for v, by in zip(views, factors, strict=True)]
+    small = [view.downscaled(by) for view, by in zip(views, factors, strict=True)]
     with threads.exclusive():
         return find_space(capture, Bounds(Photos(small, torch.device("cpu"))))
 

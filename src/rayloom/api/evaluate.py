@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +10,16 @@ import torch
 
 from rayloom.api.captures import reopen_capture
 from rayloom.api.models import FilePath
+from rayloom.api.reconstruct import chosen, from_views
 from rayloom.captures.capture import Capture, View
+from rayloom.captures.family import by_member, fingerprint
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene import metrics
 from rayloom.scene.scene import Scene
 from rayloom.signals.fitted import Fitted, named
+from rayloom.training.priors import Prior
 
 _SAME_POSE = 1e-5  # of the scene's radius: a camera file may have been written again, with fewer digits
 
@@ -50,10 +53,34 @@ def unseen(scene: Scene, views: Sequence[View]) -> list[View]:
     return list(itertools.filterfalse(pose_finder(scene), views))
 
 
-def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1, progress: Progress = silent) -> Scores:
+def _trials_of_prior(prior: Prior, capture: Capture, inputs: Sequence[int]) -> tuple[int, Iterator[tuple[Scene, View]]]:
+    """How many views are to be scored, and each with its scene, which is reconstructed when it is reached."""
+    members, known, plans = by_member(capture.views), set(prior.family.fingerprints.tolist()), []
+    for views in [each for each in members if all(view.held_out for view in each)] or members:
+        if fingerprint(views) not in known:
+            where = str(capture.source / (views[0].member or ""))
+            given = chosen(views, inputs, where)
+            plans.append((where, given, [view for view in views if view not in given]))
+    if not plans:
+        raise RayloomError(f"{capture.source}: the prior was trained on all of it; train with --hold-out 20")
+    if not (count := sum(len(scored) for *_, scored in plans)):
+        raise RayloomError(f"{capture.source}: all of its views are inputs; leave some to be scored")
+    scenes = ((from_views(prior, given, where), scored) for where, given, scored in plans)
+    return count, ((scene, view) for scene, scored in scenes for view in scored)
+
+
+def evaluate(
+    scene: Scene,
+    capture: Capture | FilePath,
+    *,
+    downscale: float = 1,
+    inputs: Sequence[int] | None = None,
+    progress: Progress = silent,
+) -> Scores:
     """PSNR, SSIM and LPIPS on 8-bit sRGB over white, averaged over the views that were not trained on.
 
-    Masked pixels are left out.
+    Masked pixels are left out. A prior reconstructs each capture that it was not trained on from the views at the
+    places `inputs`, by default the first, and is scored on the others.
     """
     if isinstance(scene, Fitted):
         raise RayloomError(f"{named(scene)} has no photographs to be scored on; rayloom info gives its score")
@@ -62,17 +89,22 @@ def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1,
         for note in capture.notes:
             log.warning("%s", note)
     capture = capture.downscaled(downscale)
-    views = unseen(scene, capture.held_out or capture.views)
-    if not views:
+    if isinstance(scene, Prior):
+        count, trials = _trials_of_prior(scene, capture, (0,) if inputs is None else inputs)
+    elif capture.members or inputs is not None:
+        raise RayloomError(f"{named(scene)} is no prior, so it is scored on one capture, with no --inputs")
+    elif views := unseen(scene, capture.held_out or capture.views):
+        count, trials = len(views), ((scene, view) for view in views)
+    else:
         raise RayloomError(f"{capture.source}: the model was trained on all of its views; train with --hold-out 8")
     psnrs, ssims = [], []
     distances: list[float] | None = [] if metrics.lpips_available() else None
-    for done, view in enumerate(views, 1):
+    for done, (shown, view) in enumerate(trials, 1):
         kept = None if (mask := view.usable_pixels()) is None else torch.from_numpy(mask).to(scene.device)
         if kept is not None and not kept.any():
             continue
         with threads.exclusive():
-            rendered = metrics.to_bytes(scene.render(view.camera).rgb)
+            rendered = metrics.to_bytes(shown.render(view.camera).rgb)
         truth = metrics.over_white(torch.tensor(view.read(), device=scene.device))
         if kept is not None:
             rendered, truth = rendered * kept[..., None], truth * kept[..., None]
@@ -84,7 +116,7 @@ def evaluate(scene: Scene, capture: Capture | FilePath, *, downscale: float = 1,
             except RayloomError as error:
                 log.warning("LPIPS is left out: %s", error)
                 distances = None
-        progress(Status("scoring", done / len(views), f"{statistics.fmean(psnrs):.2f} dB"))
+        progress(Status("scoring", done / count, f"{statistics.fmean(psnrs):.2f} dB"))
     if not psnrs:
         raise RayloomError(f"{capture.source}: the views to score are wholly masked; check that masks are not inverted")
     lpips = statistics.fmean(distances) if distances else None

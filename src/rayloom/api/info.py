@@ -15,6 +15,7 @@ from rayloom.captures.volumes import is_grid
 from rayloom.compute import cache, devices
 from rayloom.errors import RayloomError
 from rayloom.signals.fitted import Fitted
+from rayloom.training.priors import Prior
 
 _PACKAGES = ("rayloom", "torch", "numpy", "numba", "numba-cuda", "triton", "pycolmap", "av", "viser", "lpips")
 
@@ -53,6 +54,8 @@ def _model(path: Path) -> dict[str, Any]:
         subject = {"signal": scene.facts(), "parameters": scene.regressor.size}
     else:
         subject = {"moves": scene.moves, "trained_images": len(history.cameras)}
+    if isinstance(scene, Prior):
+        subject["trained_captures"] = len(scene.family.fingerprints)
     return {
         "method": history.method,
         "steps": history.steps,

@@ -34,6 +34,8 @@ METHODS = {  # each module has a METHOD, and is imported only when it is used
     "fastnerf": "rayloom.methods.fastnerf",
     "nex": "rayloom.methods.nex",
     "lfn": "rayloom.methods.lfn",
+    "pixelnerf": "rayloom.methods.pixelnerf",
+    "mvp": "rayloom.methods.mvp",
 }
 FORMS = {  # of baked scenes; the first is the default
     "snerg": "rayloom.baked.snerg:Snerg",

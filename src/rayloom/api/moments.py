@@ -13,7 +13,9 @@ def _check(scene: Scene, time: float) -> None:
     if not 0 <= time <= 1:
         raise RayloomError(f"the time cannot be {time}; choose one from 0 to 1")
     if not scene.moves:
-        raise RayloomError("this scene does not move, so it takes no time; train a capture that has times with nsvf")
+        raise RayloomError(
+            "this scene does not move, so it takes no time; train a capture that has times with nsvf or mvp"
+        )
 
 
 def still(scene: Scene, time: float | None) -> Scene:

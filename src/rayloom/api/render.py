@@ -38,12 +38,12 @@ class Rendered:
 
 def orbit(scene: Scene, frames: int | None = None) -> list[Camera]:
     """A level loop among the scene's training cameras, at their size: around their subject, if they have one."""
-    return paths.orbit(scene.history.cameras, _ORBIT_FRAMES if frames is None else frames)
+    return paths.orbit(scene.history.viewpoints, _ORBIT_FRAMES if frames is None else frames)
 
 
 def fly_through(scene: Scene, frames: int | None = None) -> list[Camera]:
     """A smooth, level path along the scene's training cameras. By default it has the frames for a calm pace."""
-    return paths.fly_through(scene.history.cameras, frames)
+    return paths.fly_through(scene.history.viewpoints, frames)
 
 
 def load_path(
@@ -57,7 +57,7 @@ def load_path(
         world: the dataparser_transforms.json or transforms.json that places a path, if not the one near it.
     """
     given = None if world is None else Path(world)
-    return read_path(Path(file), scene.history.cameras, frames=frames, fps=fps, world=given)
+    return read_path(Path(file), scene.history.viewpoints, frames=frames, fps=fps, world=given)
 
 
 def _colour(name: str) -> Colour | None:

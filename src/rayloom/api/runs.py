@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from rayloom.api.requests import Interrupted, checked_seed, wants_paper
 from rayloom.api.teachers import check_teacher, corrections_for, open_teacher
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.surfaces import read_surface
+from rayloom.captures.tracks import tracks_of
 from rayloom.compute import devices
 from rayloom.errors import DivergedError, RayloomError
 from rayloom.files import remove_leftovers
@@ -44,6 +46,7 @@ class Recipe(NamedTuple):
     seed: int
     teacher: VolumeScene[Any, Any] | None = None
     surface: NDArray[np.float64] | None = None
+    meshes: Path | None = None  # a folder of tracked ones
 
     @classmethod
     def checked(
@@ -58,14 +61,31 @@ class Recipe(NamedTuple):
     ) -> "Recipe":
         method = find_method(self.method)
         if surface is not None and not method.takes_surface:
-            raise RayloomError(f"{self.method} does not start from a surface; leave it out, or choose the method nsvf")
+            raise RayloomError(f"{self.method} does not start from a surface; leave it out, or choose nsvf or mvp")
         if teacher is not None and not method.teacher_share:
             pupils = ", ".join(name for name in METHODS if find_method(name).teacher_share)
             raise RayloomError(f"{self.method} takes no teacher; leave it out, or choose one of {pupils}")
+        tracked = surface is not None and method.takes_tracks and os.path.isdir(surface)  # noqa: PTH112
         return self._replace(
             teacher=None if teacher is None else open_teacher(teacher, device),
-            surface=None if surface is None else read_surface(Path(surface)),
+            surface=None if surface is None or tracked else read_surface(Path(surface)),
+            meshes=Path(surface) if surface is not None and tracked else None,
         )
+
+    def check_fits(self, capture: Capture) -> None:
+        takes = find_method(self.method).takes
+        if capture.members and takes == "capture":
+            raise RayloomError(
+                f"{capture.source}: is a folder of {capture.members} captures; give one of them, or learn a prior "
+                "from all with --method lfn or pixelnerf"
+            )
+        if not capture.members and takes == "family":
+            raise RayloomError(
+                f"{capture.source}: is one capture, and {self.method} learns from a folder of many; give such a "
+                "folder, or use rayloom reconstruct with a prior"
+            )
+        if capture.members and self.teacher:
+            raise RayloomError(f"{capture.source}: a folder of captures takes no teacher; leave it out")
 
 
 class Run(NamedTuple):
@@ -121,6 +141,8 @@ class Run(NamedTuple):
 
 
 def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
+    if photos.members:
+        return Budget(seconds=150 if devices.is_gpu(photos.device) else 600)
     size = min(max(math.sqrt(len(photos.pixels) / _TYPICAL_PIXELS), 0.25), 2)
     return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
 
@@ -132,7 +154,10 @@ def _taught(job: Job, teacher: Scene, views: Sequence[View]) -> Job:
 def _loop(name: str, changes: Mapping[str, float], job: Job) -> Loop:
     method = find_method(name)
     settings = dataclasses.asdict(method.defaults(job)) | dict(changes)
-    scene = method.create(History(name, settings, job.photos.cameras), job)
+    history = History(name, settings, job.photos.cameras)
+    if job.photos.members:
+        history.other_cameras = job.photos.cameras[: len(job.photos.members[0].views)]
+    scene = method.create(history, job)
     return Loop(scene, method.stages(scene, job), job.budget)
 
 
@@ -145,6 +170,9 @@ def begun(recipe: Recipe, capture: Capture, photos: Photos, views: Sequence[View
     budget = recipe.budget or _default_budget(photos, bounded=space.bounded)
     surface = None if recipe.surface is None else space.normalise(recipe.surface)
     job = Job(photos, bounds, space, budget, recipe.seed, surface=surface, landmarks=space.normalise(points))
+    if find_method(recipe.method).takes_tracks and recipe.surface is None:
+        tracks = tracks_of(capture, recipe.meshes, views)
+        job = job._replace(tracks=None if tracks is None else space.normalise(tracks))
     if recipe.teacher:
         job = _taught(job, recipe.teacher, views)
     elif (share_for := find_method(recipe.method).teacher_share) and (share := share_for(job)):

@@ -45,7 +45,8 @@ def train(
     """Trains on the capture's views that are not held out.
 
     Args:
-        capture: or its path. A video or a folder of photographs has its poses recovered first.
+        capture: or its path. A video or a folder of photographs has its poses recovered first. From a folder of
+            captures, lfn and pixelnerf learn a prior for `reconstruct`.
         downscale, hold_out: as `Capture.downscaled` and `Capture.holding_out`.
         seconds, steps: the budget, which the schedule adapts to. Seconds count optimisation only. With neither, it
             suits the device and the capture.
@@ -53,7 +54,8 @@ def train(
         settings: changes to either.
         teacher: a scene of the same capture, or its path, for a method that learns from one. Without it, such a
             method first trains the default one, out of the same budget.
-        surface: a mesh or a point cloud in the capture's coordinates, around which nsvf puts its first voxels.
+        surface: a mesh or a point cloud in the capture's coordinates, around which nsvf puts its first voxels
+            and mvp its primitives; for mvp also a folder of tracked meshes, if not the capture's own `meshes`.
         output: where to save the model. A checkpoint is kept beside it until training ends.
         plot: where to save a picture of the samples for each ray, and of the PSNR, step by step.
         resume: go on from that checkpoint, with the budget, settings and views that it began with.
@@ -82,6 +84,8 @@ def train(
             watch(finished)
         return finished
 
+    if saved is None:
+        recipe.check_fits(capture)
     with threads.exclusive():
         views = saved.views_in(capture) if saved else fitted(capture.training, where)
         if not views:
@@ -90,7 +94,7 @@ def train(
         progress(Status("preparing", 0, "the first run compiles kernels"))
         run = resumed(saved, recipe, photos, views) if saved else begun(recipe, capture, photos, views)
         if photos.moving and not run.loop.scene.moves:
-            log.warning("the frames have times, but this learns one still scene, and blurs what moves; nsvf does not")
+            log.warning("the frames have times, but this learns one still scene, and blurs what moves; try nsvf or mvp")
         progress(Status("preparing", 1))
         with plotting(None if plot is None else Path(plot), progress) as noting:
             scene = run.complete(model, noting, watch)

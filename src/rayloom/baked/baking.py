@@ -81,7 +81,9 @@ def _rounded(side: float) -> int:
 
 def _finest_side(scene: VolumeScene[Any, Any], kind: type[BakedVolume]) -> float:
     """Finer voxels would add nothing that a photograph could show."""
-    side = pixels_across(scene.space, scene.history.cameras) * (_CORNER_DETAIL if kind.interpolated else _VOXEL_DETAIL)
+    side = pixels_across(scene.space, scene.history.viewpoints) * (
+        _CORNER_DETAIL if kind.interpolated else _VOXEL_DETAIL
+    )
     return min(side, MAX_SIDE, BLOCK * (_USUAL_BLOCK_PLACES / scene.space.boxes) ** (1 / 3))
 
 

@@ -61,7 +61,7 @@ def _at_centres(field: Factored, cells: Cells, blocks: slice) -> tuple[Tensor, T
 def _byte_basis(scene: VolumeScene[Any, Any], cells: Cells) -> Tensor:
     """The matrix that takes learned components to bytes about zero. Learned weights may nearly cancel, which would
     magnify rounding, so they are first made orthonormal over the directions that the cameras look in."""
-    cameras = scene.history.cameras[:: -(-len(scene.history.cameras) // _EXAMPLE_VIEWS)]
+    cameras = scene.history.viewpoints[:: -(-len(scene.history.viewpoints) // _EXAMPLE_VIEWS)]
     seen = [camera_rays(each.resized(_EXAMPLE_PIXELS, _EXAMPLE_PIXELS), scene.device).direction for each in cameras]
     weights = scene.field.basis(torch.cat(seen))
     variances, axes = torch.linalg.eigh((weights.T @ weights / len(weights)).cpu())

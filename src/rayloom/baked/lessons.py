@@ -139,6 +139,8 @@ class _Views(NamedTuple):
     views: int
     errors: Buffer
     neighbours: Buffer
+    chosen: Buffer
+    choices: int = 0
 
 
 @function
@@ -191,15 +193,16 @@ class Renderings:
     cost = 12
 
     def __init__(self, teacher: Scene, side: int) -> None:
-        stride, device = _stride(teacher.space, teacher.history.cameras, side / _RENDERED_SPACING), teacher.device
-        cameras = [camera.downscaled(stride) for camera in teacher.history.cameras]
+        stride, device = _stride(teacher.space, teacher.history.viewpoints, side / _RENDERED_SPACING), teacher.device
+        cameras = [camera.downscaled(stride) for camera in teacher.history.viewpoints]
         self.teacher = teacher
         layout, neighbours = (
             Layout.of(cameras, device),
             nearest_cameras([camera.position for camera in cameras]).to(device),
         )
         errors = self._first_errors(layout).to(devices.compact_float(device))
-        self._views = _Views(CameraTable.of(cameras, teacher.space, device), layout, len(cameras), errors, neighbours)
+        table = CameraTable.of(cameras, teacher.space, device)
+        self._views = _Views(table, layout, len(cameras), errors, neighbours, neighbours[0])
         self.pixels = _NEW_VIEWS * int((errors > 0).sum()) * TILE_RAYS
         self._wanted: Pixels | None = None
 
@@ -207,7 +210,7 @@ class Renderings:
         """Tiles that show nothing are hardly drawn."""
         if self.teacher.space.sky:
             return torch.full((int(layout.tiles.prod(1).sum()),), _FIRST_ERROR, device=self.teacher.device)
-        sketches = zip(self.teacher.history.cameras, layout.tiles.tolist(), strict=True)
+        sketches = zip(self.teacher.history.viewpoints, layout.tiles.tolist(), strict=True)
         opacities = (self.teacher.render(camera.resized(*tiles)).opacity[None] for camera, tiles in sketches)
         return _FIRST_ERROR * (torch.cat([max_pool2d(each, 3, 1, 1).flatten() for each in opacities]) > _FAINT)
 

@@ -147,7 +147,7 @@ def _dense_cells(scene: VolumeScene[Any, Any], candidates: Cells) -> tuple[Cells
 
 def _lookouts(scene: VolumeScene[Any, Any], side: int) -> Sequence[Camera]:
     """The training cameras, with as many pixels as it takes for a few rays to meet each voxel that they see."""
-    cameras = scene.history.cameras
+    cameras = scene.history.viewpoints
     cameras = cameras[:: math.ceil(len(cameras) / _MOST_VIEWS)]
     scale = side / pixels_across(scene.space, cameras) * _RAYS_PER_VOXEL * (_USUAL_VIEWS / len(cameras)) ** 0.35
     scale = min(scale, 2.0)

@@ -33,6 +33,7 @@ class View:
         matte, transparent: the image's alpha in a file of its own, and the colours that stand for alpha 0.
         image_circle: the radius of the usable picture around its centre, in image widths.
         source_lens: the lens that took the image, if `camera` only comes near it; what is read is resampled.
+        member: in a folder of captures, the one that it belongs to.
     """
 
     name: str
@@ -47,6 +48,10 @@ class View:
     transparent: tuple[Colour, ...] = ()
     image_circle: float | None = None
     source_lens: SourceLens | None = None
+    member: str | None = None
+
+    def downscaled(self, factor: float) -> Self:
+        return replace(self, camera=self.camera.downscaled(factor))
 
     @property
     def time(self) -> float | None:
@@ -125,7 +130,7 @@ class PointSource:
 
 @dataclass(frozen=True)
 class Capture:
-    """The views of one scene. `notes` are one-line messages about what was skipped or assumed on the way."""
+    """The views of one scene, or of a family. `notes` are one-line messages about what was skipped or assumed."""
 
     source: Path
     format: str
@@ -163,6 +168,11 @@ class Capture:
         return [view.camera for view in self.views]
 
     @property
+    def members(self) -> int:
+        """How many captures it joins, if it is a folder of them; otherwise 0."""
+        return len({view.member for view in self.views} - {None})
+
+    @property
     def training(self) -> tuple[View, ...]:
         return tuple(view for view in self.views if not view.held_out)
 
@@ -172,16 +182,21 @@ class Capture:
 
     def downscaled(self, factor: float) -> Self:
         """The same views with each side divided by `factor`."""
-        return replace(self, views=tuple(replace(view, camera=view.camera.downscaled(factor)) for view in self.views))
+        return replace(self, views=tuple(view.downscaled(factor) for view in self.views))
 
     def holding_out(self, every: int) -> Self:
-        """Keeps views 0, `every`, 2 `every`, ... of the sorted names from training, unless there is a split already."""
+        """Keeps views 0, `every`, 2 `every`, ... of the sorted names from training, unless there is a split already.
+
+        Of a folder of captures, it keeps whole members.
+        """
         if every < 2:
             raise RayloomError(f"{self.source}: cannot hold out one image in every {every}; choose 2 or more")
-        if self.held_out:
+        units = {view.member or view.name for view in self.views}
+        if units != {view.member or view.name for view in self.training}:
             note = f"the capture has its own split, which is kept instead of holding out one image in every {every}"
             return replace(self, notes=(*self.notes, note))
         if len(self.views) < 2:
             raise RayloomError(f"{self.source}: holding out its only image leaves none to train on; hold none out")
-        names = set(sorted(view.name for view in self.views)[::every])
-        return replace(self, views=tuple(replace(view, held_out=view.name in names) for view in self.views))
+        names = set(sorted(units)[::every])
+        views = (replace(view, held_out=True) if (view.member or view.name) in names else view for view in self.views)
+        return replace(self, views=tuple(views))

@@ -1,5 +1,6 @@
 """Recognising a capture's format."""
 
+import os
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from rayloom.captures import colmap, llff, metashape, nsvf, transforms
 from rayloom.captures.capture import Capture
+from rayloom.captures.family import find_members, read_family
 from rayloom.captures.finding import image_folders, list_images
 from rayloom.captures.frames import Listing, NoImagesError, cameras_of, views_of
 from rayloom.errors import RayloomError
@@ -55,7 +57,12 @@ _READERS: dict[str, _Reader] = {
 
 
 def load_capture(path: str | PathLike[str]) -> Capture:
-    """Reads a capture's folder, or one camera file of it. Pixels stay on disk until `View.read`."""
+    """Reads a capture's folder, or one camera file of it. Pixels stay on disk until `View.read`.
+
+    A folder of captures becomes one capture, whose views name their `member`.
+    """
+    if members := _members(Path(path)):
+        return read_family(Path(path), members, load_capture)
     choices = _recognise(Path(path))
     failures = []
     for place, (read, entry) in enumerate(choices):
@@ -81,6 +88,22 @@ def load_cameras(path: str | PathLike[str]) -> list[Camera]:
 def may_be_capture(path: Path) -> bool:
     """By its name alone."""
     return path.is_dir() or path.suffix.lower() in (*_READERS, *VIDEO_SUFFIXES, ".txt") or path.name in colmap.FILES
+
+
+def _is_capture(folder: Path) -> bool:
+    try:
+        return any(kind.find(folder) for kind in _FORMATS)
+    except (OSError, RayloomError):  # such as lost+found, which is not ours to read
+        return False
+
+
+def _members(path: Path) -> list[Path]:
+    """None, if it is a capture itself, or photographs with some results beside them."""
+    if not os.path.isdir(path) or _is_capture(path):  # noqa: PTH112 (pathlib's raises for a name that is too long)
+        return []
+    members = list(find_members(path, _is_capture))
+    photographs = sum(len(list_images(path / each)) for each in [*image_folders(path), "."]) if members else 0
+    return members if len(members) > max(photographs, 1) else []
 
 
 def _recognise(path: Path) -> list[tuple[_Reader, Path]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.depth_scale import depth_scale
+from rayloom.captures.family import check_one_world
 
 _SMALL_TURN, _LEAP = np.radians(20), np.radians(100)
 _MOST_PAIRS, _THUMBNAIL_SIDE = 8, 24
@@ -17,6 +18,9 @@ _STRAY, _MOST_STRAYS = 12, 0.1  # times as far from the cameras' middle as all b
 
 def screened(capture: Capture) -> Capture:
     """The capture as it should be trained on, with notes on what was changed or seems wrong."""
+    if capture.members:
+        check_one_world(capture)
+        return capture
     capture.points()  # adds a note if they are damaged
     capture = _with_fitting_depth(_without_strays(capture))
     return replace(capture, notes=(*capture.notes, *fold_notes(capture.views)))

@@ -45,6 +45,22 @@ def read_mesh(path: Path) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
     return vertices[used], corners.reshape(-1, 3).astype(np.int32)
 
 
+def read_as_stored(path: Path, *, needs_faces: bool = True) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """The vertices in the file's own order, and the triangles."""
+    with checks.reading(path, checks.MAX_DATA_BYTES), _understanding(path):
+        if path.suffix.lower() == ".obj":
+            vertices, faces = _wavefront(path)
+        elif (mesh := _joined(parts := _parts(path))) is not None:
+            vertices, faces = np.asarray(mesh.vertices, np.float64), np.asarray(mesh.faces)
+        else:
+            vertices, faces = np.concatenate([part.vertices for part in parts]), np.empty((0, 3), np.int64)
+        if not np.all((faces >= 0) & (faces < len(vertices))):
+            raise ValueError("a face names a vertex that is not there")
+    if needs_faces and not len(faces):
+        raise RayloomError(f"{path}: has no faces, as a point cloud or a cut-off file has none; give a whole mesh")
+    return vertices, faces
+
+
 def _columns(path: Path) -> list[NDArray[np.float64]]:
     """Headers, comments and a count of the points are passed over."""
     rows = _ROW.findall(path.read_text("utf-8-sig", "replace"))

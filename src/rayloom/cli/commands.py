@@ -13,11 +13,13 @@ from rayloom.cli.bake import bake
 from rayloom.cli.edit import edit
 from rayloom.cli.export import export
 from rayloom.cli.fit import fit
+from rayloom.cli.generate import generate
 from rayloom.cli.options import (
     PATH,
     device_option,
     downscale_option,
     force_option,
+    inputs_option,
     json_option,
     preset_option,
     report,
@@ -25,6 +27,7 @@ from rayloom.cli.options import (
     settings_option,
     steps_option,
 )
+from rayloom.cli.reconstruct import reconstruct
 from rayloom.cli.render import render
 from rayloom.cli.view import port_option, view
 from rayloom.progress import log, progress_bars
@@ -36,7 +39,7 @@ def commands() -> None:
     """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
 
 
-for command in (bake, edit, export, fit, render, view):
+for command in (bake, edit, export, fit, generate, reconstruct, render, view):
     commands.add_command(command)
 
 
@@ -65,7 +68,7 @@ def demo(output: Path, as_json: bool, **options: Any) -> None:
 @preset_option
 @settings_option
 @click.option("--teacher", type=PATH, metavar="MODEL", help="A model for kilonerf, donerf or lfn to learn from.")
-@click.option("--surface", type=PATH, metavar="FILE", help="A mesh or point cloud, for nsvf's first voxels.")
+@click.option("--surface", type=PATH, metavar="FILE", help="A mesh or point cloud for nsvf or mvp to start from.")
 @click.option("--plot", type=PATH, metavar="FILE.png", help="Plot the samples for each ray, and the PSNR.")
 @click.option("--seed", type=int, default=0, metavar="N")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint beside MODEL.")
@@ -82,7 +85,10 @@ def train(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Train a scene on a video, a folder of photographs, or a capture that has poses."""
+    """Train a scene on a video, a folder of photographs, or a capture that has poses.
+
+    From a folder of captures, lfn and pixelnerf learn a prior for reconstruct.
+    """
     began = time.perf_counter()
     if port is not None and not watched:
         raise click.UsageError("--port needs --view.")
@@ -108,13 +114,14 @@ def train(
 @click.argument("model", type=PATH)
 @click.argument("capture", type=PATH)
 @downscale_option
+@inputs_option
 @device_option
 @json_option
-def evaluate(model: Path, capture: Path, downscale: float, device: str | None, as_json: bool) -> None:
+def evaluate(model: Path, capture: Path, device: str | None, as_json: bool, **options: Any) -> None:
     """Score a model on the views that it was not trained on."""
     scene = rayloom.load(model, device=device)
     with progress_bars() as progress:
-        scores = rayloom.evaluate(scene, capture, downscale=downscale, progress=progress)
+        scores = rayloom.evaluate(scene, capture, progress=progress, **options)
     lpips = "" if scores.lpips is None else f"  LPIPS {scores.lpips:.4f}"
     text = f"PSNR {scores.psnr:.2f} dB  SSIM {scores.ssim:.4f}{lpips}  ({scores.views} views)"
     report(dataclasses.asdict(scores), as_json, text)

@@ -28,6 +28,9 @@ region_option = click.option(
     help="Of a fitted image: left, top, right and bottom, in pixels.",
 )
 size_option = click.option("--size", type=int, nargs=2, metavar="W H", help="Of a fitted image: the size to give it.")
+blend_option = click.option(
+    "--blend", type=float, nargs=2, metavar="T T", help="Of mvp: go straight from one moment's code to another's."
+)
 time_option = click.option("--time", type=float, metavar="T", help="The moment, from 0 to 1, of a scene that moves.")
 
 
@@ -39,6 +42,18 @@ def _settings(context: click.Context, option: click.Parameter, changes: tuple[st
 
 settings_option = click.option(
     "--set", "settings", multiple=True, callback=_settings, metavar="NAME=VALUE", help="Change a setting."
+)
+
+
+def _places(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers such as 0,5.") from None
+
+
+inputs_option = click.option(
+    "--inputs", callback=_places, metavar="N,N", help="The views that a prior is given, counted from 0."
 )
 
 

@@ -9,6 +9,7 @@ import click
 import rayloom
 from rayloom.cli.options import (
     PATH,
+    blend_option,
     detail_option,
     device_option,
     downscale_option,
@@ -22,7 +23,10 @@ from rayloom.cli.options import (
 from rayloom.progress import progress_bars
 
 _ONE_PATH = "Give one of --cameras FILE (with an optional --world FILE), --orbit and --fly."
-_OF_CAMERAS, _OF_IMAGES = ("cameras", "world", "orbit", "fly", "frames", "channels", "fps", "time"), ("region", "size")
+_OF_CAMERAS, _OF_IMAGES = (
+    ("cameras", "world", "orbit", "fly", "frames", "channels", "fps", "time", "blend"),
+    ("region", "size"),
+)
 
 
 @click.command()
@@ -41,6 +45,7 @@ _OF_CAMERAS, _OF_IMAGES = ("cameras", "world", "orbit", "fly", "frames", "channe
 @size_option
 @detail_option
 @time_option
+@blend_option
 @device_option
 @force_option
 @json_option
@@ -76,9 +81,10 @@ def _along_a_path(
     frames: int | None,
     downscale: float,
     channels: str,
+    blend: tuple[float, float] | None,
     **options: Any,
 ) -> Any:
-    rate = 30 if fps is None else fps
+    scene, rate = scene.blend(*blend) if blend else scene, 30 if fps is None else fps
     if cameras:
         path, rate = rayloom.load_path(cameras, scene, frames=frames, fps=rate, world=world)
     else:

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
@@ -51,6 +51,16 @@ def exclusive() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def side_by_side(function: Callable[[Any], Any], items: Sequence[Any], *, workers: int) -> list[Any]:
+    """For work in PyTorch, within `exclusive`: each item gets one thread, which does not spin when it is done."""
+
+    def alone(item: Any) -> Any:
+        torch.set_num_threads(1)  # each thread has its own count
+        return function(item)
+
+    return list(pool().map(alone, items) if workers > 1 else map(function, items))
 
 
 def _worker_module() -> ir.Module:

@@ -56,7 +56,7 @@ def _motion(about: Array, shift: ArrayLike, turn: ArrayLike, scale: float) -> Mo
 
 def _surface(scene: Scene) -> Array:
     """Some points of what its cameras see."""
-    cameras, points = scene.history.cameras, []
+    cameras, points = scene.history.viewpoints, []
     for camera in cameras[:: -(-len(cameras) // _SKETCHES)]:
         rays = camera_rays(camera.resized(_SKETCH_SIDE, _SKETCH_SIDE), scene.device, scene.space)
         points.append(rays.origin + scene.trace(rays).distance[:, None] * rays.direction)
@@ -139,10 +139,10 @@ class Edit:
         other, at, size = other if isinstance(other, Edit) else Edit(other), _triple("at", at), _positive("size", size)
         if not isinstance(heading, numbers.Real):
             raise RayloomError(f"heading cannot be {heading!r:.60}; give a number of degrees")
-        shown, up = other.scene(), up_direction(self.scene().history.cameras)
+        shown, up = other.scene(), up_direction(self.scene().history.viewpoints)
         if shown.space.boxes > 1 or not len(points := _surface(shown)):
             raise RayloomError("only an object can be placed, not its surroundings; crop it with a box first")
-        to_upright = Rotation.align_vectors([(0, 0, 1)], [up_direction(shown.history.cameras)])[0]
+        to_upright = Rotation.align_vectors([(0, 0, 1)], [up_direction(shown.history.viewpoints)])[0]
         low, high = np.percentile(to_upright.apply(points), [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0)
         foot = to_upright.inv().apply([*(low + high)[:2] / 2, low[2]])
         turn = (

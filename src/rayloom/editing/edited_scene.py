@@ -47,7 +47,7 @@ def _setting(parts: Sequence[Part], sources: Sequence[Source]) -> tuple[Space, l
     whole = [part for part in parts if not (part.is_cropped or sources[part.source].scene.space.bounded)]
     anchor = (whole or parts)[0]
     space = _moved_space(anchor, sources[anchor.source])
-    cameras = [anchor.motion.of_camera(camera) for camera in sources[anchor.source].scene.history.cameras]
+    cameras = [anchor.motion.of_camera(camera) for camera in sources[anchor.source].scene.history.viewpoints]
     if nested := [part for part in whole if sources[part.source].scene.space.boxes > 1]:
         if nested[0] is not anchor:
             return _setting(nested, sources)

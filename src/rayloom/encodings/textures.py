@@ -34,16 +34,16 @@ def bilinear(texels: Buffer, start: int, square: Square) -> Vector:
 
 @function
 def add_bilinear(gradient: Buffer, start: int, square: Square, slope: Vector, smoothing: float, texels: Buffer) -> None:
-    """The gradient of `bilinear`, with that of the total variation of the four `texels`, times `smoothing`."""
+    """The gradient of `bilinear`, with that of the total variation of the four `texels`, if any, times `smoothing`."""
     for corner in range(4):
         right, down = corner & 1, corner >> 1
         row = start + square.first + right + down * square.width
         weight = (square.share.x if right else 1.0 - square.share.x) * (
             square.share.y if down else 1.0 - square.share.y
         )
-        across, along = (
-            texels[row] - texels[row + 1 - 2 * right],
-            texels[row] - texels[row + (1 - 2 * down) * square.width],
-        )
-        signs = clamp(_SHARPNESS * across, -1.0, 1.0) + clamp(_SHARPNESS * along, -1.0, 1.0)
-        accumulate(gradient, row, weight * slope + smoothing * signs)
+        added = weight * slope
+        if texels is not None:
+            across = texels[row] - texels[row + 1 - 2 * right]
+            along = texels[row] - texels[row + (1 - 2 * down) * square.width]
+            added += smoothing * (clamp(_SHARPNESS * across, -1.0, 1.0) + clamp(_SHARPNESS * along, -1.0, 1.0))
+        accumulate(gradient, row, added)

@@ -35,7 +35,7 @@ def default_box(scene: Scene) -> Box:
 
 def _norms_of_hits(scene: Scene) -> NDArray[np.float32]:
     """For a sample of what the cameras see, the half-width of the smallest box that holds each point."""
-    cameras, norms = scene.history.cameras, [np.empty(0, np.float32)]
+    cameras, norms = scene.history.viewpoints, [np.empty(0, np.float32)]
     for index in itertools.islice(in_spread_order(cameras), _SURVEY_VIEWS):
         rays = camera_rays(with_pixels(cameras[index], _SURVEY_PIXELS), scene.device, scene.space)
         found = (rays.origin + scene.trace(rays).distance[:, None] * rays.direction).abs().amax(1)

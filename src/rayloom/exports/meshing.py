@@ -41,7 +41,7 @@ def build_mesh(
 def _seen_surface(scene: Scene, crop: Crop, resolution: int, progress: Progress) -> tuple[Triangles, Painter]:
     nothing = RayloomError("the cameras see no surface in the box; choose another with --crop, or train for longer")
     whole = Region.of(crop)
-    if not (cameras := viewpoints(scene.history.cameras, scene.space, whole, resolution)):
+    if not (cameras := viewpoints(scene.history.viewpoints, scene.space, whole, resolution)):
         raise nothing
     views = render_views(scene, cameras, crop, progress)
     if (region := fusion.tightened(whole, hits(scene, cameras, views, whole), resolution)) is None:

@@ -86,7 +86,7 @@ def _script(volume: Snerg) -> str:
 
 
 def _description(scene: Scene, volume: Snerg) -> dict[str, object]:
-    stage = Stage(scene.space, scene.history.cameras)
+    stage = Stage(scene.space, scene.history.viewpoints)
     start, camera = stage.viewpoint(stage.best_camera()), stage.cameras[stage.best_camera()]
     narrower = 2 * np.arctan(np.tan(start.fov / 2) * min(camera.width / camera.height, 1))
     return {

@@ -10,6 +10,7 @@ from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, dot, vector, xyz
 from rayloom.compute.mlp.choice import evaluator
+from rayloom.compute.mlp.groups import Groups
 from rayloom.compute.mlp.network import Layer, Network, Output
 from rayloom.encodings.sines import Waves, sines
 from rayloom.geometry.rays import Rays
@@ -106,10 +107,13 @@ class LightField(Scene):
 
 
 class Lookout:
-    """A light field with buffers for so many rays. Its methods only launch kernels."""
+    """A light field with buffers for so many rays. Its methods only launch kernels.
 
-    def __init__(self, field: LightField, rays: int) -> None:
-        self.field, kind = field, devices.compact_float(field.device)
+    If the field holds the weights of several networks, `groups` give each ray its own.
+    """
+
+    def __init__(self, field: LightField, rays: int, groups: Groups | None = None) -> None:
+        self.field, self._groups, kind = field, groups, devices.compact_float(field.device)
         self._inputs = [
             torch.empty(rays, width, dtype=kind, device=field.device) for width in field.shape.network().inputs
         ]
@@ -118,7 +122,7 @@ class Lookout:
     def look(self, rays: Rays, pixels: Pixels) -> None:
         field, count, (plain, encoded, *_) = self.field, len(rays.origin), (*self._inputs, None)
         encode_plucker(count, field.waves, rays.origin, rays.direction, plain, encoded)
-        field.network.forward(count, self._inputs, (self._light,))
+        field.network.forward(self._groups or count, self._inputs, (self._light,))
         premultiply(count, field.space.sky, self._light, rays.span, pixels)
 
     @cached_property
@@ -128,4 +132,4 @@ class Lookout:
     def backward(self, d_pixels: Blend) -> None:
         count, unwanted = len(self._light), [None] * len(self._inputs)
         premultiply_backward(count, self.field.space.sky, self._light, d_pixels)
-        self.field.network.backward(count, None, self._inputs, (self._light,), unwanted, self.d_weights)
+        self.field.network.backward(self._groups or count, None, self._inputs, (self._light,), unwanted, self.d_weights)

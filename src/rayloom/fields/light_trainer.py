@@ -16,19 +16,14 @@ from rayloom.fields.light_field import LightField, Lookout
 from rayloom.geometry.rays import Rays
 from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Pixels
-from rayloom.training.batches import Source, Targets, compare, draw_pixel, remember_errors
+from rayloom.training.batches import Source, Targets, draw_pixel
 from rayloom.training.corrections import Corrections
 from rayloom.training.distilling import next_seed
 from rayloom.training.optimiser import Parameter, drain
+from rayloom.training.pixel_batches import PixelBatch, mean_error, remember
 from rayloom.training.stages import Job, warmed
-from rayloom.volume.compositing import Blend
 
 _FARTHEST_SHARE = 0.6  # of the way to each of two neighbouring cameras
-
-
-@kernel
-def draw_photographed(ray: int, first: int, source: Source, seed: Buffer, rays: Rays, targets: Targets) -> None:
-    draw_pixel(source, seed[0], first + ray, first + ray, rays, targets, ray)
 
 
 @kernel
@@ -59,14 +54,12 @@ def take_rendered(
     wanted.colour[ray], wanted.transmittance[ray] = burst.pixels.colour[row], burst.pixels.transmittance[row]
 
 
-class _Part:
+class _Part(PixelBatch):
     """Some of a step's rays, which one CPU thread takes from start to end."""
 
-    def __init__(self, field: LightField, first: int, count: int, *, taught: bool) -> None:
-        self.first, self.count, self.taught, self.lookout = first, count, taught, Lookout(field, count)
-        self.rays, self.targets = Rays.empty(count, field.device), Targets.zeros(count, field.device)
-        self.pixels, self.wanted = (Pixels.empty(count, 3, field.device) for _ in range(2))
-        self.d_pixels = Blend._make(torch.zeros_like(each) for each in self.pixels[:2])
+    def __init__(self, field: LightField, source: Source, first: int, count: int, *, taught: bool) -> None:
+        super().__init__(source, first, count)
+        self.taught, self.lookout, self.wanted = taught, Lookout(field, count), Pixels.empty(count, 3, field.device)
 
 
 class LightTrainer:
@@ -76,13 +69,8 @@ class LightTrainer:
     figures: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, field: LightField, job: Job, *, rays: int, taught: float, rate: float) -> None:
-        self.field, self.job, self.rate, self.recordable, device = (
-            field,
-            job,
-            rate,
-            field.network.recordable,
-            field.device,
-        )
+        self.field, self.job, self.rate = field, job, rate
+        self.recordable, device = field.network.recordable, field.device
         self.parameters: Sequence[Parameter] = [Parameter(field.weights, torch.zeros_like(field.weights))]
         self.source = Source.of(job.photos, job.space)
         if job.corrections is not None:
@@ -90,7 +78,7 @@ class LightTrainer:
             field.history.corrections = job.corrections
         workers, taught = devices.workers(device) if self.recordable else 1, taught if job.teacher else 0
         self._parts = [
-            _Part(field, worker * count, count, taught=is_taught)
+            _Part(field, self.source, worker * count, count, taught=is_taught)
             for count, is_taught in (
                 (math.ceil(rays * taught / workers), True),
                 (math.ceil(rays * (1 - taught) / workers), False),
@@ -124,14 +112,10 @@ class LightTrainer:
             part.lookout.look(part.rays, part.pixels)
             compare_renderings(part.count, 0, part.wanted, part.pixels, part.d_pixels, part.targets)
         else:
-            draw_photographed(part.count, part.first, self.source, self._seed, part.rays, part.targets)
+            part.draw(self._seed)
             part.lookout.look(part.rays, part.pixels)
-            compare(part.count, self.source, part.targets, part.pixels, part.d_pixels, 1.0)
+            part.compare()
         part.lookout.backward(part.d_pixels)
-
-    def _remember(self, parts: Sequence[_Part]) -> None:
-        for part in parts:
-            remember_errors(part.count, self.source, part.targets)
 
     def step(self) -> None:
         if self.recordable:
@@ -139,7 +123,7 @@ class LightTrainer:
         else:
             for part in self._parts:
                 self._learn(part)
-        graphs.each([[part for part in self._parts if not part.taught]], self._remember)
+        remember([part for part in self._parts if not part.taught])
         for part in self._parts:
             drain(part.lookout.d_weights, self.parameters[0].gradient)
         for counter in (self._seed, self._step):
@@ -149,8 +133,7 @@ class LightTrainer:
         self.field.network.load()
 
     def review(self) -> float:
-        weight, error = torch.cat([part.targets.tally for part in self._parts if not part.taught]).sum(0).tolist()
-        return error / max(weight, 1e-9)
+        return mean_error([part for part in self._parts if not part.taught])
 
     def state(self) -> dict[str, Tensor]:
         return {"errors": self.source.errors}

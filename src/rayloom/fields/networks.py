@@ -178,16 +178,21 @@ class NetworkMedium(ABC):
         self.network.load()
 
 
+def density_at(field: Any, positions: Tensor) -> Tensor:
+    """Of a field whose shaders have `evaluate`."""
+    density, size = positions.new_empty(len(positions)), 2**19 if devices.is_gpu(field.device) else 2**14
+    samples = Samples.zeros(min(len(positions), size), field.device)
+    rays = Rays(*(column.zero_() for column in Rays.empty(1, field.device)[:-1]))
+    shader = field.shader(rays, samples, Shading(None, None))
+    for points, result in zip(positions.split(size), density.split(size), strict=True):
+        samples.position[: len(points)] = points
+        shader.evaluate(len(points), result)
+    return density
+
+
 class NetworkField(NetworkMedium, ABC):
     def density(self, positions: Tensor) -> Tensor:
-        density, size = positions.new_empty(len(positions)), 2**19 if devices.is_gpu(self.device) else 2**14
-        samples = Samples.zeros(min(len(positions), size), self.device)
-        rays = Rays(*(column.zero_() for column in Rays.empty(1, self.device)[:-1]))
-        shader = self.shader(rays, samples, Shading(None, None))
-        for points, result in zip(positions.split(size), density.split(size), strict=True):
-            samples.position[: len(points)] = points
-            shader.evaluate(len(points), result)
-        return density
+        return density_at(self, positions)
 
 
 class NetworkShader(ABC):

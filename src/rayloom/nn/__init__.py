@@ -5,6 +5,7 @@ from rayloom.nn.compositing import Composited, composite
 from rayloom.nn.encoding import HashEncoding, spherical_harmonics
 from rayloom.nn.marching import OccupancyGrid, RaySamples, march
 from rayloom.nn.mlp import FusedMLP
+from rayloom.nn.primitives import march_primitives
 
 __all__ = [
     "Composited",
@@ -15,5 +16,6 @@ __all__ = [
     "camera_rays",
     "composite",
     "march",
+    "march_primitives",
     "spherical_harmonics",
 ]

@@ -28,6 +28,7 @@ MAX_PICTURE_PIXELS = 2**27
 WHITE = (1.0, 1.0, 1.0)
 
 _NOWHERE = math.nan
+_STORED_AS_TENSORS = ("cameras", "other_cameras", "corrections")
 
 Colour = tuple[float, float, float]
 
@@ -72,7 +73,10 @@ class Adjustments(NamedTuple):
 
 @dataclass
 class History:
-    """How a scene came to be. `cameras` are those that it was trained on."""
+    """How a scene came to be. `cameras` are those that it was trained on.
+
+    Where those are too few to walk among, or repeat themselves, `other_cameras` take their place as `viewpoints`.
+    """
 
     method: str
     settings: dict[str, Any]
@@ -82,6 +86,11 @@ class History:
     finished: bool = False  # whether training spent its budget
     corrections: Adjustments | None = None
     altered: bool = False  # by an edit or by keeping one moment, or fitted: no photographs show this scene
+    other_cameras: Sequence[Camera] = ()
+
+    @property
+    def viewpoints(self) -> Sequence[Camera]:
+        return self.other_cameras or self.cameras
 
 
 @function
@@ -115,7 +124,7 @@ def crop_rays(ray: int, crop: Crop, rays: Rays) -> None:
 
 
 class Scene(ABC):
-    moves = costly_depth = False
+    moves = blends = costly_depth = False
 
     def __init__(self, space: Space, history: History, device: torch.device) -> None:
         self.space, self.history, self.device = space, history, device
@@ -142,6 +151,10 @@ class Scene(ABC):
     def at(self, time: float) -> "Scene":
         """The still scene at a moment from 0 to 1. One that does not move is the same at all of them."""
         return self
+
+    def blend(self, first: float, second: float) -> "Scene":
+        """If it `blends`: the scene that goes straight from the code at one time to that at another."""
+        raise RayloomError("this scene has no codes to blend; train a video with mvp")
 
     def render(
         self,
@@ -215,14 +228,15 @@ class Scene(ABC):
         tensors, history = self.tensors(), self.history
         if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point()):
             raise DivergedError("the scene holds values that are not finite, and is not saved; train at a lower rate")
-        description = {name: value for name, value in vars(history).items() if name not in ("cameras", "corrections")}
-        cameras = torch.tensor([_row(camera) for camera in history.cameras], dtype=torch.float64)
+        description = {name: value for name, value in vars(history).items() if name not in _STORED_AS_TENSORS}
+        if history.other_cameras:
+            tensors |= {"other_cameras": _rows(history.other_cameras)}
         if any(camera.time is not None for camera in history.cameras):
             tensors |= {"times": torch.tensor([camera.time or 0 for camera in history.cameras], dtype=torch.float64)}
         if history.corrections is not None:
             tensors |= {"corrections": torch.cat(history.corrections, 1)}
         return model_file.Contents(
-            description | {"space": dataclasses.asdict(self.space)}, tensors | {"cameras": cameras}
+            description | {"space": dataclasses.asdict(self.space)}, tensors | {"cameras": _rows(history.cameras)}
         )
 
 
@@ -237,11 +251,17 @@ def stored_origin(contents: model_file.Contents) -> tuple[Space, History]:
         times = model_file.expect(contents.tensors, "times", len(cameras)).tolist()
         cameras = [dataclasses.replace(camera, time=time) for camera, time in zip(cameras, times, strict=True)]
     history = History(**described, cameras=cameras)
+    if "other_cameras" in contents.tensors:
+        history.other_cameras = [_camera(row) for row in contents.tensors["other_cameras"].tolist()]
     if "corrections" in contents.tensors:
         history.corrections = Adjustments(
             *model_file.expect(contents.tensors, "corrections", len(cameras), 9).split([3, 6], 1)
         )
     return Space(**space | {"centre": tuple(space["centre"])}), history
+
+
+def _rows(cameras: Sequence[Camera]) -> Tensor:
+    return torch.from_numpy(np.array([_row(camera) for camera in cameras], np.float64))
 
 
 def _row(camera: Camera) -> list[float]:

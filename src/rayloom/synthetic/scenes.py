@@ -1,7 +1,7 @@
 """The generated scenes by name, their cameras, and their pictures as a capture."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,15 +105,19 @@ def write_capture(
     if not test_views:
         (folder / "transforms_test.json").unlink(missing_ok=True)  # an earlier capture's would be loaded
     splits = {"train": scene.cameras(views, size), "test": scene.cameras(test_views, size, held_out=True)}
-    with ThreadPoolExecutor() as writers:
-        for split, pinholes in splits.items():
-            cameras = [through(camera) for camera in pinholes]
-            names = [f"{split}/{index:05d}.png" for index in range(len(cameras))]
+    for split, pinholes in splits.items():
+        if cameras := [through(camera) for camera in pinholes]:
             pictures = (trace(scene.world_for(camera), camera)[0] for camera in cameras)
-            list(writers.map(_write_png, [folder / each for each in names], pictures))
-            if cameras:
-                write_transforms(folder / f"transforms_{split}.json", cameras, names)
+            write_views(folder / f"transforms_{split}.json", split, cameras, pictures)
     return load_capture(folder)
+
+
+def write_views(file: Path, images: str, cameras: Sequence[Camera], pictures: Iterable[NDArray[np.uint8]]) -> None:
+    """A transforms file, and its pictures in the folder `images` beside it."""
+    names = [f"{images}/{index:05d}.png" for index in range(len(cameras))]
+    with ThreadPoolExecutor() as writers:
+        list(writers.map(_write_png, [file.parent / each for each in names], pictures))
+    write_transforms(file, cameras, names)
 
 
 def _scene(name: str) -> SyntheticScene:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -60,8 +60,8 @@ def box(centre: ArrayLike, sides: tuple[float, float, float], material: Material
     return Shape(BOX, np.asarray(centre, float), _frame(axis), (x / 2, y / 2, z / 2), material)
 
 
-def around(degrees: float, radius: float, height: float) -> NDArray[np.float64]:
-    """A point from its cylindrical coordinates."""
+def around(degrees: Any, radius: Any, height: Any) -> NDArray[np.float64]:
+    """A point from its cylindrical coordinates; from arrays of them, (3, points)."""
     return np.array([radius * np.cos(np.radians(degrees)), radius * np.sin(np.radians(degrees)), height])
 
 

@@ -145,7 +145,7 @@ class Bounds:
             )
         plain = bool(photos.backdrop.any())
         self.sky = not photos.transparent
-        if (plain or photos.transparent) and not photos.moving:  # what is empty at one time may be filled at another
+        if (plain or photos.transparent) and not photos.varies:
             sums = [part.cumsum(0, dtype=torch.int32).cumsum(1, dtype=torch.int32) for part in photos.by_view(covered)]
             table = torch.cat([part.flatten() for part in sums])
             mistakes = max(int((_BACKDROP_MISTAKES if plain else _ALPHA_MISTAKES) * views), int(views > _FEW_VIEWS))
@@ -159,7 +159,7 @@ class Bounds:
             return None
         centre = focus(self.photos.cameras)
         distances = [float(np.linalg.norm(camera.position - centre)) for camera in self.photos.cameras]
-        if self.photos.moving:  # it is taken to stay within the pictures
+        if self.photos.varies:  # it is taken to stay within the pictures
             sines = [math.sin(math.atan(max(c.width / c.fx, c.height / c.fy) / 2)) for c in self.photos.cameras]
             return Space(tuple(centre.tolist()), float(np.median(np.multiply(distances, sines))), sky=self.sky)
         return self._shrink(Space(tuple(centre.tolist()), 2 * max(distances), sky=self.sky))

@@ -60,6 +60,8 @@ class Corrections:
 
     def update(self, steps: int, pace: float) -> None:
         """Takes in the last burst's evidence, and acts once there is enough."""
+        if not (self.exposures.least_drift or self.alignment.rate):
+            return
         for part in self._parts:
             self._unused += part.cpu().numpy().reshape(self._unused.shape)
             part.zero_()

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -41,7 +40,7 @@ def fitted(views: Sequence[View], device: torch.device) -> Sequence[View]:
         "the photographs would take %.1f GB, so each side is divided by %d to fit in %.1f GB",
         *(photo_bytes(views) / 1e9, factor, budget / 1e9),
     )
-    return [replace(view, camera=view.camera.downscaled(factor)) for view in views]
+    return [view.downscaled(factor) for view in views]
 
 
 def training_bytes(photographs: int, device: torch.device) -> float:

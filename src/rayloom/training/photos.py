@@ -1,5 +1,6 @@
 """The training photographs, on the device."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from rayloom.captures.capture import View
+from rayloom.captures.family import by_member, fingerprint
 from rayloom.compute import devices, threads
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, function, largest, minimum, vector
+from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, log, silent
 
@@ -24,6 +27,19 @@ _CLEAR_SIDE, _MOVING_EDGE = 0.1, 0.02  # a cropped object leaves some of each si
 _MASKED_BORDER, _CHANGING = 0.9, 0.002
 _PLAIN = 4  # how far from a plain backdrop its pixels may be, of 255: what JPEG leaves
 _CLEAR_BORDER, _CLEAR_TILES = 0.7, 0.2  # the shares that are empty around an object
+
+
+class Member(NamedTuple):
+    """One of a folder of captures."""
+
+    views: range
+    fingerprint: int
+
+
+def _members(views: Sequence[View]) -> list[Member]:
+    groups = by_member(views) if views[0].member else []
+    ends = itertools.accumulate(map(len, groups))
+    return [Member(range(end - len(each), end), fingerprint(each)) for each, end in zip(groups, ends, strict=True)]
 
 
 class Layout(NamedTuple):
@@ -106,12 +122,14 @@ class Photos:
 
     Attributes:
         pixels: (pixels, 4) uint8, sRGB with straight alpha, which is `IGNORED` under a mask.
+        pictures: the same, as (height, width, 4) for each photograph.
         depth: (pixels,) in multiples of `depth_unit`, and zero where unknown; empty if no view has any.
         backdrop: (1, 4) uint8, the plain colour behind an object; all zero if it is transparent, or there is none.
         covered: (tiles,) bool, whether a tile may show anything but that.
         masked: (tiles,) bool, whether all of it is ignored.
         transparent: whether more than a few specks are.
         moving: whether they were taken at several times.
+        members: of a folder of captures; otherwise none.
         is_object: whether they show a thing with nothing around it.
     """
 
@@ -119,6 +137,7 @@ class Photos:
         self.cameras, self.device = [view.camera for view in views], device
         self.layout, pixel_counts = Layout.of(self.cameras, device), [c.width * c.height for c in self.cameras]
         self.moving = len({camera.time for camera in self.cameras}) > 1
+        self.members = _members(views)
         self.tile_shapes: list[list[int]] = self.layout.tiles.flip(1).tolist()
         self.pixels = torch.empty(sum(pixel_counts), 4, dtype=torch.uint8, device=device)
 
@@ -136,7 +155,9 @@ class Photos:
         loaded = threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images))
         for done, _ in enumerate(loaded, 1):
             progress(Status("loading", done / len(views), f"{done} images"))
-        pictures = [image.view(c.height, c.width, 4) for image, c in zip(images, self.cameras, strict=True)]
+        self.pictures = pictures = [
+            image.view(c.height, c.width, 4) for image, c in zip(images, self.cameras, strict=True)
+        ]
         if all(view.masks for view in views) and _masks_outline_a_subject(pictures):
             log.warning("every mask outlines a subject, so what lies around it is taken to be empty")
             for image in images:
@@ -145,6 +166,29 @@ class Photos:
         alpha = self.pixels[::_ALPHA_STRIDE, 3]
         self.transparent = bool(((alpha < 128) & (alpha != IGNORED)).float().mean() > _TRANSPARENT_SHARE)
         self.is_object = self._find_object(torch.stack(borders).int())
+
+    @property
+    def varies(self) -> bool:
+        """Whether what is empty in one photograph may be filled in another."""
+        return self.moving or bool(self.members)
+
+    def put_before(self, backdrop: Tensor) -> None:
+        """Shows a few pictures' object before another `backdrop`, whether it was cut out, masked or on a plain one."""
+        backdrop, colour, alpha = backdrop.to(self.device), self.pixels[:, :3], self.pixels[:, 3]
+        if (
+            torch.stack([_border(picture)[..., 3] == IGNORED for picture in self.pictures]).float().mean()
+            > _CLEAR_BORDER
+        ):
+            alpha.masked_fill_(alpha == IGNORED, 0)
+        elif self.backdrop.any() and (self.backdrop.int() - backdrop.int()).abs().max() > _PLAIN:
+            alpha.masked_fill_((self.pixels.int() - self.backdrop.int()).abs().amax(1) <= _PLAIN, 0)
+        elif not (self.backdrop.any() or (alpha == 0).any()):
+            raise RayloomError("the pictures have a background, and the prior's had none; cut the object out")
+        if backdrop.any():
+            colour.copy_(backdrop[:, :3].float().lerp(colour.float(), alpha[:, None] / 255).round())
+            alpha.masked_fill_(alpha != IGNORED, 255)
+        self.transparent, self.is_object = not backdrop.any(), True
+        self._cover(backdrop)
 
     def _find_object(self, borders: Tensor) -> bool:
         """Chooses the backdrop. A margin, or a masked sky above a floor, is none."""

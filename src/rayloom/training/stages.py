@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -77,6 +77,7 @@ class Job(NamedTuple):
     resuming: bool = False  # the scene comes from a checkpoint, and the trainer's `restore` will follow
     surface: NDArray[np.float64] | None = None  # (points, 3) in normalised space, where the user says that things are
     landmarks: NDArray[np.float64] | None = None  # the same, where the capture says that some are; not on resuming
+    tracks: NDArray[np.float64] | None = None  # (moments, points, 3) the same, on tracked meshes; not on resuming
     teacher: VolumeScene[Any, Any] | None = None  # in the same space
     corrections: Adjustments | None = None  # what the teacher found wrong with the photographs
 
@@ -140,6 +141,8 @@ class Method(NamedTuple):
         restore: a scene from stored tensors; raises ValueError if they do not fit.
         paper: the settings that its paper has, as far as they are not the defaults.
         takes_surface: whether it can start from a job's `surface`.
+        takes_tracks: whether it can follow a job's `tracks`.
+        takes: what it learns from: one "capture", a "family" of them, or "either".
         teacher_share: of a method that takes a teacher, the share of the budget for training one if none is given.
             Zero, if it can do without.
     """
@@ -152,4 +155,6 @@ class Method(NamedTuple):
     stages: Callable[[Any, Job], list[Stage]]
     paper: Mapping[str, float]
     takes_surface: bool = False
+    takes_tracks: bool = False
+    takes: Literal["capture", "family", "either"] = "capture"
     teacher_share: Callable[[Job], float] | None = None

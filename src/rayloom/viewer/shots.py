@@ -22,6 +22,7 @@ class Look(NamedTuple):
     crop: Box | None = None
     time: float = 0.0
     edited: Scene | None = None  # in place of the photographer's own
+    blend: tuple[float, float] | None = None  # another time, and the share of its code
 
 
 class Shot(NamedTuple):
@@ -49,7 +50,8 @@ class Photographer:
         self._voxels: tuple[Scene, int, VoxelView] | None = None
 
     def _subject(self, look: Look) -> Scene:
-        scene = (look.edited or self._scene).at(look.time)
+        scene = look.edited or self._scene
+        scene = scene.blend(look.time, look.blend[0]).at(look.blend[1]) if look.blend else scene.at(look.time)
         if look.channel != VOXELS or not isinstance(scene, VolumeScene):
             return scene
         if self._voxels is None or self._voxels[:2] != (scene, scene.history.steps):

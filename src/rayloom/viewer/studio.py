@@ -18,6 +18,7 @@ from rayloom.viewer.editor import Editor
 from rayloom.viewer.keyframes import KeyFrames
 from rayloom.viewer.markers import Markers
 from rayloom.viewer.page import Page
+from rayloom.viewer.playback import Playback
 from rayloom.viewer.shots import Look, Photographer, Shot
 from rayloom.viewer.video import write_video
 from rayloom.volume.volume_scene import VolumeScene
@@ -37,13 +38,12 @@ class Studio:
         self.scene, self.training = scene, training
         self._server, self._changed = server, changed
         self._pages: dict[int, Page] = {}
-        self._stage = stage = Stage(scene.space, scene.history.cameras)
+        self._stage = stage = Stage(scene.space, scene.history.viewpoints)
         self._markers = Markers(stage)
         self.crop = CropBox(server, stage, changed.set)
         self.key_frames = KeyFrames(server, stage, self._markers.size, self._pages, changed.set)
         self.editor: Editor | None = None
-        self.time = server.gui.add_slider("Time", 0.0, 1.0, 0.005, 0.0, marks=(), visible=scene.moves, order=0.5)
-        self.time.on_update(lambda _: changed.set())
+        self._playback = Playback(server, scene, changed.set)
         self._asked: dict[int, Shot | None] = {}
         self._last_fault, self._draft_due = "", 0.0
         start, camera = stage.viewpoint(stage.best_camera()), server.initial_camera
@@ -60,7 +60,7 @@ class Studio:
 
     def _look(self) -> Look:
         edited = self.editor.scene if self.editor else None
-        return Look(crop=self.crop.box, time=min(max(self.time.value, 0), 1), edited=edited)
+        return Look(crop=self.crop.box, time=self._playback.time, edited=edited, blend=self._playback.blend)
 
     def edit(self, folder: Path, title: str) -> None:
         """Carries out what the editor's controls have asked for. They appear once training has ended."""
@@ -77,6 +77,7 @@ class Studio:
     def draft(self) -> bool:
         """Sends a quick frame to each page whose view has changed, and says whether there was one."""
         self._follow_clients()
+        self._playback.advance(paused=not self._pages or self.key_frames.order is not None)
         moved = []
         for number, page in self._pages.items():
             with self._contained(page):
