@@ -9,7 +9,7 @@ from bench import Bench, Row
 from PIL import Image
 
 import rayloom
-from rayloom.captures.transforms import write_transforms
+from rayloom.captures.transforms_writer import write_transforms
 from rayloom.scene import metrics
 from rayloom.synthetic.faults import with_drifting_exposure, with_passer_by, with_shaken_poses
 from rayloom.synthetic.scenes import SCENES, photograph

@@ -1,5 +1,6 @@
 """The methods that learn across many scenes or moments."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Iterator
@@ -22,10 +23,10 @@ _LOOPED_SIDE = 64
 
 
 def mean_picture_psnr(name: str, family: rayloom.Capture, members: int = 200) -> float:
-    """The score of the mean of so many training members, as they look from each view but the first."""
+    """The score of the mean of so many training members, as they look from each view but the first two."""
     tests, worlds = by_member(family.held_out), [FAMILIES[name].world(member) for member in range(members)]
     scores = []
-    for views in list(zip(*tests, strict=True))[1:]:
+    for views in list(zip(*tests, strict=True))[2:]:
         pictures = [metrics.over_white(torch.tensor(trace(world, views[0].camera)[0])) for world in worlds]
         mean = torch.stack(pictures).float().mean(0).round().byte()
         scores += [metrics.psnr(mean, metrics.over_white(torch.tensor(view.read()))) for view in views]
@@ -39,11 +40,18 @@ def priors(bench: Bench) -> Iterator[Row]:
         yield _prior_row(name, "The mean picture", "", [mean_picture_psnr(name, family)])
         for method in bench.options.method or ("lfn", "pixelnerf"):
             prior = rayloom.train(family, method=method, seconds=seconds, device=bench.device)
-            scores = [rayloom.evaluate(prior, family, inputs=inputs).psnr for inputs in ([0], [0, 1])]
+            scores = [rayloom.evaluate(prior, _without_second_views(family)).psnr]
+            scores.append(rayloom.evaluate(prior, family, inputs=[0, 1]).psnr)
             began = time.perf_counter()
             rayloom.reconstruct(prior, family.source / "test/00000", inputs=[0])
             devices.wait(bench.device)
             yield _prior_row(name, f"`{method}`", f"{seconds:g} s", scores, f"{time.perf_counter() - began:.2f} s")
+
+
+def _without_second_views(family: rayloom.Capture) -> rayloom.Capture:
+    """So that one input and two are scored on the same views."""
+    seconds = {views[1].name for views in by_member(family.held_out)}
+    return dataclasses.replace(family, views=tuple(view for view in family.views if view.name not in seconds))
 
 
 def _prior_row(family: str, method: str, budget: str, scores: list[float], making: str = "") -> Row:

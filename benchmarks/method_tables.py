@@ -36,7 +36,8 @@ def some_cameras(capture: rayloom.Capture) -> list[rayloom.Camera]:
 
 
 def milliseconds(scene: rayloom.Scene, cameras: Sequence[rayloom.Camera]) -> float:
-    scene.render(cameras[0].downscaled(2))
+    scene.render(cameras[0].downscaled(1 if devices.is_gpu(scene.device) else 2))
+    devices.wait(scene.device)
     began = time.perf_counter()
     for camera in cameras:
         scene.render(camera)
@@ -53,27 +54,25 @@ def _never_ending_early(bench: Bench, scene: rayloom.Scene) -> rayloom.Scene:
 
 def methods(bench: Bench) -> Iterator[Row]:
     """The methods at equal time"""
-    seconds, size, baked = bench.seconds(120, 180), ("--downscale", bench.options.downscale), bench.scratch / "baked"
+    seconds = bench.seconds(120, 10)
     for path in bench.captures:
-        cameras, points = some_cameras(capture_at(bench, path)), {}
+        capture, points = capture_at(bench, path), {}
         for method in bench.options.method or [each for each in METHODS if each not in _APART]:
-            bench.train(path, "--method", method, "--seconds", seconds, *size)
-            models = {f"`{method}`": bench.model}
+            scenes = {f"`{method}`": rayloom.train(capture, method=method, seconds=seconds, device=bench.device)}
             if method in FORMS:
-                bench.command("bake", bench.model, "-o", baked, "--force", "--as", method)
-                models[f"`{method}`, baked"] = baked
-            for name, model in models.items():
-                scores = bench.command("eval", model, path, *size)
-                frame = milliseconds(rayloom.load(model, device=bench.device), cameras)
-                points[name.replace("`", "")] = frame, scores["psnr"]
+                scenes[f"`{method}`, baked"] = rayloom.bake(scenes[f"`{method}`"], method)
+            for name, scene in scenes.items():
+                scene.save(bench.model)
+                scores, frame = rayloom.evaluate(scene, capture), milliseconds(scene, some_cameras(capture))
+                points[name.replace("`", "")] = frame, scores.psnr
                 yield {
                     "Capture": path.name,
                     "Method": name,
                     "Budget": f"{seconds:g} s",
-                    "PSNR": f"{scores['psnr']:.2f}",
-                    "SSIM": f"{scores['ssim']:.3f}",
+                    "PSNR": f"{scores.psnr:.2f}",
+                    "SSIM": f"{scores.ssim:.3f}",
                     "Frame": f"{frame:,.{1 if frame < 10 else 0}f} ms",
-                    "File": f"{model.stat().st_size / 1e6:.1f} MB",
+                    "File": f"{bench.model.stat().st_size / 1e6:.1f} MB",
                 }
         plot_methods(points, bench.options.plots / f"methods-{path.name}.png")
 

@@ -9,7 +9,7 @@ from capture_files import NAMES, assert_refused, assert_same, ring, save, write_
 
 from rayloom.captures.calibration import PARAMETERS
 from rayloom.captures.load import load_cameras, load_capture
-from rayloom.captures.transforms import write_transforms
+from rayloom.captures.transforms_writer import write_transforms
 
 WIDTH, HEIGHT = 160, 120
 LARGE = [ring(1)[0].resized(WIDTH, HEIGHT)]

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from rayloom.captures import checks
 from rayloom.captures.load import load_cameras, load_capture
-from rayloom.captures.transforms import write_transforms
+from rayloom.captures.transforms_writer import write_transforms
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from rayloom.errors import RayloomError
 
+FilePath = str | os.PathLike[str]
+
 
 def _target_and_prefix(path: Path) -> tuple[Path, str]:
     """The file to replace, which is never a link, and how its temporary names begin."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from rayloom.launch import processes
+
 log = logging.getLogger("rayloom")  # notes about what was skipped or assumed
 
 _REDRAW_SECONDS, _LOG_LINE_SECONDS = 0.2, 5.0
@@ -33,7 +35,7 @@ def progress_bars() -> Iterator[Progress]:
     from rich.progress import BarColumn, TextColumn
     from rich.progress import Progress as Bars
 
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=processes().rank > 0)
     name, state = (TextColumn(text, markup=False) for text in ("{task.description:<10}", "{task.fields[state]}"))
     # Without a drawing thread, which would take time from the work.
     bars = Bars(name, BarColumn(24), state, console=console, auto_refresh=False, disable=not console.is_terminal)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rayloom.api.models import BAKED_NAMES, FORMS, METHODS, FilePath, find_form
+from rayloom.api.models import BAKED_NAMES, FORMS, METHODS, find_form
 from rayloom.api.moments import still
 from rayloom.api.own_photographs import own_photographs
 from rayloom.api.requests import check_model_output, checked_budget
@@ -21,6 +21,7 @@ from rayloom.baked.volume import BakedScene, BakedVolume
 from rayloom.captures.capture import Capture
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import History, Scene
 from rayloom.signals.fitted import named

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayloom.api.models import FilePath
 from rayloom.api.poses import kept_capture, posed_capture
 from rayloom.captures.capture import Capture
 from rayloom.captures.load import NoPosesError, load_capture
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, silent
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from rayloom.api.bake import bake
 from rayloom.api.evaluate import evaluate
 from rayloom.api.export import export
-from rayloom.api.models import Device, FilePath, choose_device
+from rayloom.api.models import Device, choose_device
 from rayloom.api.render import orbit, render
 from rayloom.api.train import train
-from rayloom.files import check_free
+from rayloom.files import FilePath, check_free
 from rayloom.progress import Progress, Status, silent
 from rayloom.synthetic.scenes import write_capture
 

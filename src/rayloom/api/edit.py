@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rayloom.api.models import Device, FilePath, load
+from rayloom.api.models import Device, load
 from rayloom.api.moments import still
+from rayloom.api.requests import check_model_output
 from rayloom.compute import threads
 from rayloom.editing.edit import Edit, rotation
 from rayloom.editing.parts import MAX_PARTS
 from rayloom.errors import RayloomError
-from rayloom.files import check_free
+from rayloom.files import FilePath
 from rayloom.geometry.boxes import Box
 from rayloom.scene.scene import Scene
 
@@ -87,7 +88,7 @@ def edit(recipe: FilePath, *, device: Device = None, output: FilePath | None = N
     """
     path, keys = Path(recipe), _read(Path(recipe))
     if output is not None:
-        check_free(Path(output), force=force)
+        check_model_output(Path(output), force=force)
 
     @functools.cache
     def opened(model: Path, time: float | None) -> Edit:
@@ -101,7 +102,7 @@ def edit(recipe: FilePath, *, device: Device = None, output: FilePath | None = N
         name, time = table["scene"], table.get("time")
         if not isinstance(name, str) or "\0" in name or not isinstance(time, int | float | None):
             raise RayloomError('a scene is a path in quotes, and its time a number; write scene = "name.rayloom"')
-        return opened(Path(os.path.normpath(path.parent / Path(name.replace("\\", "/")).expanduser())), time)
+        return opened(Path(os.path.normpath(path.parent / os.path.expanduser(name.replace("\\", "/")))), time)  # noqa: PTH111
 
     where = ""
     with threads.exclusive():

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from rayloom.api.captures import reopen_capture
-from rayloom.api.models import FilePath
 from rayloom.api.reconstruct import chosen, from_views
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.family import by_member, fingerprint
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene import metrics
 from rayloom.scene.scene import Scene

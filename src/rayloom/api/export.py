@@ -1,5 +1,6 @@
 """Exporting a scene to other programs' formats."""
 
+import importlib.util
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rayloom.api.bake import bake
-from rayloom.api.models import FilePath
 from rayloom.api.moments import still
 from rayloom.baked.snerg import Snerg
 from rayloom.baked.volume import BakedScene, HarmonicVolume
@@ -23,7 +23,7 @@ from rayloom.exports.obj import companions, write_obj
 from rayloom.exports.page import write_page
 from rayloom.exports.ply import write_ply
 from rayloom.exports.svox import write_svox
-from rayloom.files import check_free
+from rayloom.files import FilePath, check_free
 from rayloom.geometry.boxes import Box
 from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import Scene
@@ -70,6 +70,8 @@ def extract_mesh(
     _check_limits(resolution=resolution, faces=faces, texture_size=texture_size)
     if texture and isinstance(scene, FittedShape):
         raise RayloomError("a fitted mesh has no colours to paint; leave out --texture")
+    if texture and not importlib.util.find_spec("xatlas"):
+        raise RayloomError('a texture needs xatlas; add it with: pip install ".[texture]" (in the Rayloom folder)')
     if texture:
         texture_size = texture_size or _TEXTURE_SIZE
         most = min(_MOST_TEXTURED_FACES, texture_size**2 // _LEAST_TEXELS_PER_FACE)

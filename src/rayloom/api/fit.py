@@ -7,10 +7,11 @@ from time import perf_counter
 
 import torch
 
-from rayloom.api.models import Device, FilePath, choose_device
+from rayloom.api.models import Device, choose_device
 from rayloom.api.requests import Interrupted, check_model_output, checked_budget, checked_seed, wants_paper
 from rayloom.api.signals import find_signal_method, find_source, joined_settings
 from rayloom.compute import devices, threads
+from rayloom.files import FilePath
 from rayloom.progress import Progress, Status, silent
 from rayloom.scene.scene import History
 from rayloom.signals.fitted import Fitted

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from rayloom.api.models import FilePath
 from rayloom.captures.capture import Capture
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
-from rayloom.files import check_free
+from rayloom.files import FilePath, check_free
 from rayloom.progress import Progress, silent
 from rayloom.synthetic.families import FAMILIES, write_family
 from rayloom.synthetic.octopus import write_video

@@ -5,15 +5,15 @@ import platform
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rayloom.api.capture_info import describe_capture, describe_space
-from rayloom.api.models import FORMS, METHODS, FilePath, find_form, find_method, load
+from rayloom.api.models import FORMS, METHODS, find_form, find_method, load
 from rayloom.api.signals import SIGNAL_METHODS, SIGNALS, find_signal_method
 from rayloom.captures.load import may_be_capture
 from rayloom.captures.volumes import is_grid
 from rayloom.compute import cache, devices
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
+from rayloom.scene import model_file
 from rayloom.signals.fitted import Fitted
 from rayloom.training.priors import Prior
 
@@ -24,20 +24,18 @@ def info(path: FilePath | None = None) -> dict[str, Any]:
     """Describes a capture or a model; with no path, the devices, versions and methods. The result is valid JSON."""
     if path is None:
         return _installation()
-    if Path(path).is_file():
+    if Path(path).is_file() and not model_file.is_model(Path(path)):
         for kind, signal in SIGNALS.items():
             if Path(path).suffix.lower() in signal.suffixes and (kind != "volume" or is_grid(Path(path))):
                 raise RayloomError(f"{path}: is no capture or model; rayloom fit makes a model of this {kind}")
-    return describe_capture(Path(path)) if may_be_capture(Path(path)) else _model(Path(path))
+    is_capture = may_be_capture(Path(path)) and not model_file.is_model(Path(path))
+    return describe_capture(Path(path)) if is_capture else _model(Path(path))
 
 
 def _installation() -> dict[str, Any]:
-    usable = [torch.device("cpu")]
-    if devices.is_gpu(devices.choose()):
-        usable += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     found = {name: each.version for name in _PACKAGES for each in importlib.metadata.distributions(name=name)}
     return {
-        "devices": {str(device): devices.describe(device) for device in usable},
+        "devices": {str(device): devices.describe(device) for device in devices.usable()},
         "versions": {"python": platform.python_version()} | found,
         "methods": {name: find_method(name).summary for name in METHODS},
         "fitting_methods": {name: find_signal_method(name).summary for name in SIGNAL_METHODS},

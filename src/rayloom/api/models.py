@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-from os import PathLike
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from rayloom.baked.volume import BakedVolume
 from rayloom.compute import devices
 from rayloom.editing import edited_scene
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.progress import log
 from rayloom.scene import model_file
 from rayloom.scene.scene import Scene, stored_origin
@@ -47,7 +47,6 @@ FORMS = {  # of baked scenes; the first is the default
 # What a baked scene's history calls its form, which must not be the name of a method.
 BAKED_NAMES = {f"baked {form}" if form in METHODS else form: form for form in FORMS}
 
-FilePath = str | PathLike[str]
 Device = str | torch.device | None
 
 

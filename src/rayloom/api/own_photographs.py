@@ -9,9 +9,10 @@ import torch
 
 from rayloom.api.captures import reopen_capture
 from rayloom.api.evaluate import pose_finder
-from rayloom.api.models import BAKED_NAMES, FilePath
+from rayloom.api.models import BAKED_NAMES
 from rayloom.captures.capture import Capture, View
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.progress import Progress, log
 from rayloom.scene import metrics
 from rayloom.scene.scene import Adjustments, Scene

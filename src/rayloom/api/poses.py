@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from rayloom.api.models import FilePath
 from rayloom.captures import checks
 from rayloom.captures.capture import Capture
 from rayloom.captures.load import load_capture
@@ -19,7 +18,7 @@ from rayloom.captures.poses.worker import Job, Solution, solve_apart
 from rayloom.captures.transforms_writer import write_transforms
 from rayloom.compute import cache, threads
 from rayloom.errors import RayloomError
-from rayloom.files import check_free
+from rayloom.files import FilePath, check_free
 from rayloom.progress import Progress, silent
 
 _NAMES_IN_A_NOTE = 10

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from rayloom.api.models import FilePath
 from rayloom.api.requests import check_model_output, checked_budget, checked_seed
 from rayloom.captures.capture import Capture, View
 from rayloom.captures.load import NoPosesError, load_capture
 from rayloom.compute import threads
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.geometry.gaze import typical_pinhole
 from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import Scene

@@ -9,15 +9,15 @@ import torch
 from PIL import ImageColor
 
 from rayloom.api.epipolar import epipolar_image
-from rayloom.api.models import FilePath
 from rayloom.api.moments import timed
 from rayloom.captures.camera_paths import CameraPath, read_path
 from rayloom.captures.resizing import Size
 from rayloom.compute import devices, threads
+from rayloom.compute.team import SOLO, join
 from rayloom.errors import RayloomError
 from rayloom.exports import pictures
 from rayloom.exports.frames import Frame, write_frames
-from rayloom.files import check_free
+from rayloom.files import FilePath, check_free
 from rayloom.geometry import paths
 from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, silent
@@ -113,6 +113,7 @@ def render(
     background: str = "white",
     time: float | None = None,
     fps: int = 30,
+    distributed: bool = False,
     force: bool = False,
     progress: Progress = silent,
 ) -> Rendered:
@@ -122,9 +123,11 @@ def render(
         channels: any of "rgb", "depth", "normal" and "epipolar".
         background: a CSS colour, or "transparent".
         time: of a scene that moves, from 0 to 1. By default each camera has its own, or they go from 0 to 1.
+        distributed: under torchrun, its processes take the frames in turn, and the first one writes them.
         force: replace an existing output.
     """
-    check_free(Path(output), force=force)
+    team = join(scene.device) if distributed else SOLO
+    team.led(lambda: check_free(Path(output), force=force))
     colour, cameras, seconds = _colour(background), timed(scene, cameras, time), []
 
     def picture(camera: Camera) -> Picture:
@@ -134,8 +137,8 @@ def render(
         seconds.append(perf_counter() - began)
         return result
 
-    def frames() -> Iterator[Frame]:
-        for index, camera in enumerate(cameras):
+    def own_frames() -> Iterator[Frame]:
+        for index, camera in enumerate(cameras[team.rank :: team.size]):
             if index == 0:
                 picture(camera)  # compiles kernels and allocates buffers
                 seconds.clear()
@@ -144,8 +147,17 @@ def render(
                 slid = epipolar_image(scene, camera, background=colour or WHITE)
                 frame = frame._replace(epipolar=to_bytes(slid).cpu().numpy())
             yield frame
+
+    def all_frames() -> Iterator[Frame]:
+        own = own_frames()
+        for index in range(len(cameras)):
+            yield Frame.unpacked(team.receive(rank)) if (rank := index % team.size) else next(own)
             progress(Status("rendering", (index + 1) / len(cameras), f"{index + 1} frames"))
 
     with threads.exclusive():
-        count = write_frames(frames(), Path(output), channels=channels, fps=fps)
-    return Rendered(count, 1000 * sum(seconds) / count)
+        if team.leads:
+            write_frames(all_frames(), Path(output), channels=channels, fps=fps)
+        else:
+            for frame in own_frames():
+                team.send(frame.packed())
+    return Rendered(len(cameras), 1000 * team.numbers(sum(seconds), how="max")[0] / len(cameras))

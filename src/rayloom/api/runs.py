@@ -1,6 +1,7 @@
 """One run of training: begun or resumed, with its teacher first if it needs one, and saved at its end."""
 
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rayloom.api.models import METHODS, FilePath, find_method, open_scene
+from rayloom.api.models import METHODS, find_method, open_scene
 from rayloom.api.requests import Interrupted, checked_seed, wants_paper
 from rayloom.api.teachers import check_teacher, corrections_for, open_teacher
 from rayloom.captures.capture import Capture, View
@@ -19,7 +20,7 @@ from rayloom.captures.surfaces import read_surface
 from rayloom.captures.tracks import tracks_of
 from rayloom.compute import devices
 from rayloom.errors import DivergedError, RayloomError
-from rayloom.files import remove_leftovers
+from rayloom.files import FilePath, remove_leftovers
 from rayloom.progress import Progress, Status, log
 from rayloom.scene import model_file
 from rayloom.scene.scene import History, Scene
@@ -112,16 +113,16 @@ class Run(NamedTuple):
             if model:
                 write_checkpoint(checkpoint_path(model), *self)
 
-        scene, history = self.loop.scene, self.loop.scene.history
+        scene, history, own = self.loop.scene, self.loop.scene.history, model if self.job.team.leads else None
         with deferred_interrupt() as stop:
             try:
                 self.loop.run(stop, checkpoint, progress, watch)
                 scene.contents()  # raises if a value is not finite
             except DivergedError:
-                if model and history.seconds < 60:  # too young to be worth blocking the next attempt
-                    checkpoint_path(model).unlink(missing_ok=True)
+                if own and history.seconds < 60:  # too young to be worth blocking the next attempt
+                    checkpoint_path(own).unlink(missing_ok=True)
                 raise
-            if self.course.pupil and not stop.is_set():
+            if self.course.pupil and not any(self.job.team.numbers(stop.is_set())):
                 return scene
             history.finished &= self.course.pupil is None
             if not history.finished:
@@ -129,21 +130,24 @@ class Run(NamedTuple):
             elif self.course.own_teacher:
                 history.steps += self.job.taught_by.history.steps
                 history.seconds += self.job.taught_by.history.seconds
-            if model:
-                scene.save(model)
-            if model and history.finished:
-                checkpoint_path(model).unlink(missing_ok=True)
-                remove_leftovers(checkpoint_path(model))
-                remove_leftovers(model)
+            self.job.team.led(lambda: _save(scene, own) if own else None)
         if not history.finished:
             raise Interrupted(scene)
         return scene
 
 
+def _save(scene: Scene, model: Path) -> None:
+    scene.save(model)
+    if scene.history.finished:
+        checkpoint_path(model).unlink(missing_ok=True)
+        remove_leftovers(checkpoint_path(model))
+        remove_leftovers(model)
+
+
 def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
     if photos.members:
         return Budget(seconds=150 if devices.is_gpu(photos.device) else 600)
-    size = min(max(math.sqrt(len(photos.pixels) / _TYPICAL_PIXELS), 0.25), 2)
+    size = min(max(math.sqrt(photos.pixel_count / _TYPICAL_PIXELS), 0.25), 2)
     return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
 
 
@@ -154,11 +158,12 @@ def _taught(job: Job, teacher: Scene, views: Sequence[View]) -> Job:
 def _loop(name: str, changes: Mapping[str, float], job: Job) -> Loop:
     method = find_method(name)
     settings = dataclasses.asdict(method.defaults(job)) | dict(changes)
+    settings = json.loads(job.team.led(json.dumps(settings).encode))  # defaults follow a machine's cores
     history = History(name, settings, job.photos.cameras)
     if job.photos.members:
         history.other_cameras = job.photos.cameras[: len(job.photos.members[0].views)]
     scene = method.create(history, job)
-    return Loop(scene, method.stages(scene, job), job.budget)
+    return Loop(scene, method.stages(scene, job), job.budget, team=job.team)
 
 
 def begun(recipe: Recipe, capture: Capture, photos: Photos, views: Sequence[View]) -> Run:
@@ -191,6 +196,6 @@ def resumed(saved: Checkpoint, recipe: Recipe, photos: Photos, views: Sequence[V
         job = _taught(job, open_scene(saved.path, saved.teacher, photos.device), views)
     scene = open_scene(saved.path, saved.contents, photos.device)
     with model_file.understanding(saved.path):
-        loop = Loop(scene, find_method(scene.history.method).stages(scene, job), job.budget, saved.stage)
+        loop = Loop(scene, find_method(scene.history.method).stages(scene, job), job.budget, saved.stage, job.team)
     saved.restore(loop, photos)
     return Run(loop, job, saved.course, views)

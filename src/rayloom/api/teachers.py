@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from rayloom.api.evaluate import pose_finder, unseen
-from rayloom.api.models import FilePath, load, open_scene
+from rayloom.api.models import load, open_scene
 from rayloom.captures.capture import Capture, View
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.progress import log
 from rayloom.scene.scene import Adjustments, Scene
 from rayloom.signals.fitted import named

@@ -3,16 +3,20 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from rayloom.api.captures import open_capture, reopen_capture
 from rayloom.api.evaluate import unseen
-from rayloom.api.models import Device, FilePath, choose_device, load
+from rayloom.api.models import Device, choose_device, load
 from rayloom.api.requests import check_model_output, checked_budget
-from rayloom.api.runs import Recipe, begun, resumed
+from rayloom.api.runs import Recipe, Run, begun, resumed
 from rayloom.captures.capture import Capture
 from rayloom.captures.screening import screened
-from rayloom.compute import threads
+from rayloom.compute import devices, threads
+from rayloom.compute.team import SOLO, Team, join, own_device
 from rayloom.errors import RayloomError
 from rayloom.exports.curves import check_plot, plotting
+from rayloom.files import FilePath
 from rayloom.progress import Progress, Status, log, silent
 from rayloom.scene.scene import History, Scene
 from rayloom.training.checkpoint import Checkpoint, checkpoint_path
@@ -35,6 +39,7 @@ def train(
     surface: FilePath | None = None,
     seed: int = 0,
     device: Device = None,
+    distributed: bool = False,
     output: FilePath | None = None,
     plot: FilePath | None = None,
     resume: bool = False,
@@ -56,6 +61,8 @@ def train(
             method first trains the default one, out of the same budget.
         surface: a mesh or a point cloud in the capture's coordinates, around which nsvf puts its first voxels
             and mvp its primitives; for mvp also a folder of tracked meshes, if not the capture's own `meshes`.
+        distributed: under torchrun, share the photographs and the batch among its processes. All make the same call
+            and get the scene; the first one writes.
         output: where to save the model. A checkpoint is kept beside it until training ends.
         plot: where to save a picture of the samples for each ray, and of the PSNR, step by step.
         resume: go on from that checkpoint, with the budget, settings and views that it began with.
@@ -67,40 +74,49 @@ def train(
         RayloomError: for bad input; `DivergedError`, if training fails.
         Interrupted: after Ctrl-C.
     """
-    budget, where = checked_budget(seconds, steps), choose_device(device)
+    budget, where = checked_budget(seconds, steps), choose_device(own_device(device) if distributed else device)
     recipe = Recipe.checked(method, budget, preset, settings, seed).starting_from(teacher, surface, where)
-    if plot is not None:
-        check_plot(Path(plot), force=force or resume)
-    model = None if output is None else Path(output)
-    saved = _checkpoint_to_resume(model, teacher, resume=resume, force=force)
-    finished = _finished_model(model, where) if model and resume and saved is None and model.exists() else None
+    team, model = join(where) if distributed else SOLO, None if output is None else Path(output)
+    plot = Path(plot) if plot is not None and team.leads else None
+    with team.leaders_file(lambda: _file_to_resume(model, teacher, plot, resume=resume, force=force)) as file:
+        saved = Checkpoint(file) if file and model and file.name != model.name else None
+        finished = _finished_model(file, where) if file and not saved else None
     earlier = saved or finished
-    capture = _capture_to_train_on(capture, earlier.history if earlier else None, downscale, hold_out, progress)
+    history = earlier.history if earlier else None
+    capture = team.leader_first(lambda: _capture_to_train_on(capture, history, downscale, hold_out, progress))
     if finished:
         if len(unseen(finished, capture.views)) == len(capture.views):
             raise RayloomError(f"{model}: was trained on other photographs; give those, or start anew with --force")
         log.warning("%s is already finished", model)
-        if watch:
-            watch(finished)
-        return finished
-
-    if saved is None:
-        recipe.check_fits(capture)
-    with threads.exclusive():
-        views = saved.views_in(capture) if saved else fitted(capture.training, where)
-        if not views:
-            raise RayloomError(f"{capture.source}: all of its images are held out; leave some to train on")
-        photos = Photos(views, where, progress)
-        progress(Status("preparing", 0, "the first run compiles kernels"))
-        run = resumed(saved, recipe, photos, views) if saved else begun(recipe, capture, photos, views)
-        if photos.moving and not run.loop.scene.moves:
-            log.warning("the frames have times, but this learns one still scene, and blurs what moves; try nsvf or mvp")
-        progress(Status("preparing", 1))
-        with plotting(None if plot is None else Path(plot), progress) as noting:
-            scene = run.complete(model, noting, watch)
+        scene = finished
+    else:
+        with threads.exclusive():
+            run = _prepared(recipe, saved, capture, where, team, progress)
+            with plotting(plot, progress) as noting:
+                scene = run.complete(model, noting, watch)
     if watch:
         watch(scene)
     return scene
+
+
+def _prepared(
+    recipe: Recipe, saved: Checkpoint | None, capture: Capture, device: torch.device, team: Team, progress: Progress
+) -> Run:
+    if saved is None:
+        recipe.check_fits(capture)
+    views = saved.views_in(capture) if saved else fitted(capture.training, device, team)
+    if not views:
+        raise RayloomError(f"{capture.source}: all of its images are held out; leave some to train on")
+    cameras = [(view.name, view.camera.width, view.camera.pose.round(6).tobytes()) for view in views]
+    if not team.agrees_on(recipe[:4], cameras, device.type, devices.gradient_float(device)):
+        raise RayloomError("the processes differ in their captures, options or kinds of device; give all the same")
+    photos = Photos(views, device, progress, team)
+    progress(Status("preparing", 0, "the first run compiles kernels"))
+    run = resumed(saved, recipe, photos, views) if saved else begun(recipe, capture, photos, views)
+    if photos.moving and not run.loop.scene.moves:
+        log.warning("the frames have times, but this learns one still scene, and blurs what moves; try nsvf or mvp")
+    progress(Status("preparing", 1))
+    return run
 
 
 def _capture_to_train_on(
@@ -119,9 +135,12 @@ def _capture_to_train_on(
     return capture
 
 
-def _checkpoint_to_resume(
-    model: Path | None, teacher: Scene | FilePath | None, *, resume: bool, force: bool
-) -> Checkpoint | None:
+def _file_to_resume(
+    model: Path | None, teacher: Scene | FilePath | None, plot: Path | None, *, resume: bool, force: bool
+) -> Path | None:
+    """The checkpoint, or else the model, if either is there. Refuses outputs that may not be written."""
+    if plot is not None:
+        check_plot(plot, force=force or resume)
     if resume and (model is None or force):
         raise RayloomError("--resume needs the output that training began with, and cannot be used with --force")
     if model is None:
@@ -132,7 +151,7 @@ def _checkpoint_to_resume(
     path = checkpoint_path(model)
     if path.exists() and not (resume or force):
         raise RayloomError(f"{path}: holds unfinished training; go on with --resume, or start anew with --force")
-    return Checkpoint(path) if resume and path.exists() else None
+    return next((each for each in (path, model) if resume and each.exists()), None)
 
 
 def _finished_model(model: Path, device: Device) -> Scene:

@@ -175,6 +175,9 @@ class Cells:
     def restore(cls, tensors: Mapping[str, Tensor], side: int, boxes: int, device: torch.device) -> Self:
         """Raises ValueError if the tensors do not fit."""
         shape = (boxes, *[side // BLOCK] * 3)
+        if math.prod(shape) > MAX_BLOCK_PLACES:
+            raise ValueError("its resolution is out of range")
         bits = np.unpackbits(expect(tensors, "blocks", math.prod(shape) // 8).numpy())
+        masks = expect(tensors, "masks", int(np.count_nonzero(bits)))
         places = torch.from_numpy(bits).view(shape).to(device).nonzero().int()
-        return cls(side, boxes, places, expect(tensors, "masks", len(places)).to(device, torch.int64))
+        return cls(side, boxes, places, masks.to(device, torch.int64))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, clamp, dot, exp, function, maximum, vector, xyz, zeros_like
-from rayloom.compute.mlp.network import Evaluator, Layer, Network, Output
+from rayloom.compute.mlp.network import Evaluator, plain_network
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Pixels
@@ -20,11 +20,7 @@ from rayloom.volume.tracer import DROPPED
 
 CHANNELS, HIDDEN = 8, 16  # the channels are a diffuse colour, four features, and the voxels' opacity
 OPACITY = CHANNELS - 1
-NETWORK = Network(
-    (CHANNELS, HARMONICS),
-    (Layer((0, 1), HIDDEN), Layer((2,), HIDDEN), Layer((3,), 3, relu=False)),
-    (Output(4, 3, "sigmoid"),),
-)
+NETWORK = plain_network((CHANNELS, HARMONICS), 2, HIDDEN, 3, "sigmoid")
 
 
 def columns_of(weights: Tensor) -> Tensor:

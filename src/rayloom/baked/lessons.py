@@ -136,11 +136,11 @@ class _Views(NamedTuple):
 
     cameras: CameraTable
     layout: Layout
-    views: int
     errors: Buffer
     neighbours: Buffer
     chosen: Buffer
-    choices: int = 0
+    choices: int
+    in_turn: bool = False
 
 
 @function
@@ -201,8 +201,8 @@ class Renderings:
             nearest_cameras([camera.position for camera in cameras]).to(device),
         )
         errors = self._first_errors(layout).to(devices.compact_float(device))
-        table = CameraTable.of(cameras, teacher.space, device)
-        self._views = _Views(table, layout, len(cameras), errors, neighbours, neighbours[0])
+        table, every = CameraTable.of(cameras, teacher.space, device), torch.arange(len(cameras), device=device).int()
+        self._views = _Views(table, layout, errors, neighbours, every, len(cameras))
         self.pixels = _NEW_VIEWS * int((errors > 0).sum()) * TILE_RAYS
         self._wanted: Pixels | None = None
 

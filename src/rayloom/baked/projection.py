@@ -19,6 +19,7 @@ from rayloom.baked.survey import Sightings, position_of
 from rayloom.baked.volume import Projected
 from rayloom.baked.walking import byte_of, voxel_width
 from rayloom.compute import devices
+from rayloom.compute.counters import new_span
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import (
     Buffer,
@@ -45,7 +46,7 @@ from rayloom.geometry.rays import Rays
 from rayloom.nn.encoding import spherical_harmonics
 from rayloom.scene.protocols import Field, Samples, Shading
 from rayloom.volume.compositing import SKY_STEP
-from rayloom.volume.tracer import SKY_DISTANCE, new_span
+from rayloom.volume.tracer import SKY_DISTANCE
 
 DIRECTIONS = 20  # in each cap
 

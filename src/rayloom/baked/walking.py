@@ -12,7 +12,7 @@ A form is a record with a `lattice`, a `sky`, and these functions, each of which
 Its `widen(colour)` pads three channels with zeros, to as many as it composites.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from rayloom.baked.cells import Lattice
 from rayloom.baked.sky import sky_colour
@@ -38,7 +38,7 @@ from rayloom.scene.protocols import Pixels
 from rayloom.volume.compositing import Blend, absorb
 from rayloom.volume.marching import Path, clip
 
-Form: TypeAlias = Any
+type Form = Any
 
 CUTOFF = 0.01
 DENSEST = 64.0  # for each voxel's length

@@ -13,10 +13,10 @@ from numpy.polynomial.polynomial import polyval
 from rayloom.captures import checks
 from rayloom.captures.images import Size
 from rayloom.captures.load import load_cameras
-from rayloom.captures.path_worlds import Array, Keys, instant_ngp_world, nerfstudio_world
+from rayloom.captures.path_worlds import Keys, instant_ngp_world, nerfstudio_world
 from rayloom.captures.transforms_file import FLIP_Y_AND_Z
 from rayloom.errors import RayloomError
-from rayloom.geometry.cameras import LENSES, Camera, Lens
+from rayloom.geometry.cameras import LENSES, Array, Camera, Lens
 from rayloom.geometry.paths import check_frames
 from rayloom.progress import log
 

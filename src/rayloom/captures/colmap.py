@@ -18,9 +18,9 @@ from rayloom.geometry.cameras import Camera
 FILES = [stem + suffix for stem in ("cameras", "images", "points3D", "rigs", "frames") for suffix in (".bin", ".txt")]
 
 
-def camera_from_colmap(camera: Any, cam_from_world: Any, where: str = "COLMAP's model") -> Camera:
+def camera_from_colmap(camera: Any, cam_from_world: Any) -> Camera:
     """A `pycolmap.Camera` at the pose of a `pycolmap.Rigid3d`; the nearest camera, if no exact one exists."""
-    return _calibration(camera, cam_from_world, where).camera
+    return _calibration(camera, cam_from_world, "COLMAP's model").camera
 
 
 def find_models(folder: Path) -> Path | None:

@@ -5,13 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rayloom.captures.capture import View
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Array, Camera
 from rayloom.geometry.rays import camera_rays, pixels_of
-
-Array = NDArray[np.float64]
 
 _VIEWS, _SIDE, _PICKS = 12, 96, 192  # each view is held against two others, at so many pixels
 _WIDEST, _COARSE, _FINE = np.log(1e4), 0.03, 0.002  # of the scale's logarithm

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from rayloom.captures.family import find_members, read_family
 from rayloom.captures.finding import image_folders, list_images
 from rayloom.captures.frames import Listing, NoImagesError, cameras_of, views_of
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.geometry.cameras import Camera
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".3gp", ".wmv")
@@ -56,7 +56,7 @@ _READERS: dict[str, _Reader] = {
 }
 
 
-def load_capture(path: str | PathLike[str]) -> Capture:
+def load_capture(path: FilePath) -> Capture:
     """Reads a capture's folder, or one camera file of it. Pixels stay on disk until `View.read`.
 
     A folder of captures becomes one capture, whose views name their `member`.
@@ -79,7 +79,7 @@ def load_capture(path: str | PathLike[str]) -> Capture:
     raise failures[0]
 
 
-def load_cameras(path: str | PathLike[str]) -> list[Camera]:
+def load_cameras(path: FilePath) -> list[Camera]:
     """The cameras of a folder or a file, in the file's order. Images are needed only for a size that it omits."""
     read, entry = _recognise(Path(path))[0]
     return cameras_of(read(entry))

@@ -5,16 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rayloom.captures import checks
 from rayloom.captures.transforms_file import FLIP_Y_AND_Z, read_entries, read_json
 from rayloom.errors import RayloomError
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Array, Camera
 from rayloom.geometry.gaze import poses_of
 from rayloom.progress import log
-
-Array = NDArray[np.float64]
 
 _FOLDERS_ABOVE = 3
 _NGP_SCALE, _NGP_OFFSET = 0.33, 0.5

@@ -11,10 +11,7 @@ from rayloom.captures.frames import Frame, Listing
 from rayloom.captures.layers import DepthMap, Mask
 from rayloom.captures.points import check_ply, read_ply
 from rayloom.captures.transforms_file import Entry, read_entries
-from rayloom.captures.transforms_writer import write_transforms
 from rayloom.errors import RayloomError
-
-__all__ = ["read_blender", "read_transforms", "write_transforms"]
 
 _MILLIMETRE = 1e-3
 _TRANSPARENT = {"white_transparent": (255, 255, 255), "black_transparent": (0, 0, 0)}

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayloom.captures import checks
+from rayloom.captures.layers import map_array
 from rayloom.errors import RayloomError
 from rayloom.progress import log
 
@@ -18,19 +19,16 @@ _MOST_CHANNELS = 4
 
 def is_grid(path: Path) -> bool:
     """LLFF's cameras have the same suffix, and two dimensions."""
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        return np.lib.format.open_memmap(path, "r").ndim > 2
+    with contextlib.suppress(OSError, RayloomError):
+        return map_array(path).ndim > 2
     return False
 
 
 def read_density(path: Path) -> NDArray[np.float32]:
     """(x, y, z) from 0 to 1, where 1 is the file's highest value."""
     with checks.reading(path, 8 * MAX_VOXELS + 2**16):
-        try:
-            stored = np.lib.format.open_memmap(path, "r").squeeze()
-        except (ValueError, EOFError) as error:
-            raise RayloomError(f"{path}: is no array of numbers ({error!s:.80}); save it with numpy.save") from error
-        if stored.ndim != 3 or stored.dtype.kind not in "biuf" or min(stored.shape) <= _MOST_CHANNELS:
+        stored = map_array(path).squeeze()
+        if stored.ndim != 3 or min(stored.shape) <= _MOST_CHANNELS:
             raise RayloomError(
                 f"{path}: holds {stored.dtype} in the shape {stored.shape}; a volume has one real number for each "
                 f"x, y and z, and over {_MOST_CHANNELS} voxels a side. Save a picture as PNG or EXR"

@@ -1,6 +1,5 @@
 """The command that bakes a model."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -26,12 +25,11 @@ from rayloom.progress import log, progress_bars
 @json_option
 def bake(model: Path, output: Path, device: str | None, as_json: bool, **options: Any) -> None:
     """Cache a model in sparse voxels or in textures, so that it renders in real time."""
+    from rayloom.api.requests import check_model_output
+
     began = time.perf_counter()
     scene = rayloom.load(model, device=device)
-    if os.path.exists(output) and output.samefile(model):  # noqa: PTH110, as Path.exists can raise
-        raise rayloom.RayloomError(
-            f"{output}: is the model itself, which a baked one cannot replace; choose another name"
-        )
+    check_model_output(output, force=True, source=model)
     with progress_bars() as progress:
         baked = rayloom.bake(scene, output=output, progress=progress, **options)
     if options["capture"] is None and baked.history.steps and not baked.history.altered:

@@ -30,6 +30,7 @@ from rayloom.cli.options import (
 from rayloom.cli.reconstruct import reconstruct
 from rayloom.cli.render import render
 from rayloom.cli.view import port_option, view
+from rayloom.launch import processes
 from rayloom.progress import log, progress_bars
 
 
@@ -37,6 +38,8 @@ from rayloom.progress import log, progress_bars
 @click.version_option(package_name="rayloom")
 def commands() -> None:
     """Photographs in, a 3D scene out, on a CPU or an NVIDIA GPU."""
+    if processes().size > 1 and click.get_current_context().invoked_subcommand not in ("train", "render"):
+        raise click.UsageError("Only train and render share their work among several processes.")
 
 
 for command in (bake, edit, export, fit, generate, reconstruct, render, view):
@@ -92,12 +95,13 @@ def train(
     began = time.perf_counter()
     if port is not None and not watched:
         raise click.UsageError("--port needs --view.")
+    watched &= processes().rank == 0
     if watched:
         viewer = rayloom.Viewer(port=port, title=output.stem, videos=output.parent)
         options["watch"] = click.get_current_context().with_resource(viewer).watch
     try:
         with progress_bars() as progress:
-            history = rayloom.train(capture, output=output, progress=progress, **options).history
+            history = rayloom.train(capture, output=output, distributed=True, progress=progress, **options).history
     except rayloom.Interrupted as stop:
         log.warning("stopped after %d steps and saved %s; go on with --resume", stop.scene.history.steps, output)
         raise

@@ -9,6 +9,7 @@ import click
 
 from rayloom.cli.commands import commands
 from rayloom.errors import RayloomError
+from rayloom.launch import processes
 from rayloom.progress import log
 
 MISTAKE, INTERRUPTED = 2, 130
@@ -21,7 +22,8 @@ def _say(message: str) -> None:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(record.getMessage())
+        if processes().rank == 0:
+            _say(record.getMessage())
 
 
 def run(arguments: list[str]) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from rayloom.launch import processes
+
 PATH = click.Path(path_type=Path, readable=False)
 
 device_option = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: the best one]")
@@ -58,4 +60,5 @@ inputs_option = click.option(
 
 
 def report(result: dict[str, Any], as_json: bool, text: str) -> None:
-    click.echo(json.dumps(result) if as_json else text)
+    if processes().rank == 0:
+        click.echo(json.dumps(result) if as_json else text)

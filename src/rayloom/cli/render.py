@@ -20,6 +20,7 @@ from rayloom.cli.options import (
     size_option,
     time_option,
 )
+from rayloom.launch import processes
 from rayloom.progress import progress_bars
 
 _ONE_PATH = "Give one of --cameras FILE (with an optional --world FILE), --orbit and --fly."
@@ -51,10 +52,12 @@ _OF_CAMERAS, _OF_IMAGES = (
 @json_option
 def render(model: Path, output: Path, detail: float | None, device: str | None, as_json: bool, **options: Any) -> None:
     """Render a model to pictures or a video. A fitted image needs no cameras."""
+    from rayloom.compute.team import own_device
+
     paths = sum(bool(options[name]) for name in ("cameras", "orbit", "fly"))
     if paths > 1 or (options["world"] and not options["cameras"]):
         raise click.UsageError(_ONE_PATH)
-    scene = rayloom.load(model, device=device, detail=detail)
+    scene = rayloom.load(model, device=own_device(device), detail=detail)
     is_image = isinstance(scene, rayloom.FittedImage)
     for name in _OF_CAMERAS if is_image else _OF_IMAGES:
         if click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT:
@@ -62,6 +65,8 @@ def render(model: Path, output: Path, detail: float | None, device: str | None, 
         del options[name]
     if not (is_image or paths):
         raise click.UsageError(_ONE_PATH)
+    if is_image and processes().rank > 0:  # it is one frame
+        return
     write: Any = rayloom.render_image if is_image else _along_a_path
     with progress_bars() as progress:
         result = write(scene, output, progress=progress, **options)
@@ -90,4 +95,6 @@ def _along_a_path(
     else:
         path = (rayloom.orbit if orbit else rayloom.fly_through)(scene, frames)
     path, names = [camera.downscaled(downscale) for camera in path], [name.strip() for name in channels.split(",")]
-    return rayloom.render(scene, path, output, channels=names, fps=rate if fps is None else fps, **options)
+    return rayloom.render(
+        scene, path, output, channels=names, fps=rate if fps is None else fps, distributed=True, **options
+    )

@@ -3,7 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import torch
 from rayloom.compute.emitter import Layout
 from rayloom.compute.language import Function
 
-Signature: TypeAlias = Any  # a Layout, Lanes, Constant, Record or Function, or one of int, float and None
+type Signature = Any  # a Layout, Lanes, Constant, Record or Function, or one of int, float and None
 
 
 @dataclass(frozen=True)

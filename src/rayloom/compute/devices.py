@@ -47,6 +47,11 @@ def choose(name: str | torch.device | None = None) -> torch.device:
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 
+def usable() -> list[torch.device]:
+    gpus = torch.cuda.device_count() if is_gpu(choose()) else 0
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
+
+
 def describe(device: torch.device) -> str:
     if is_gpu(device):
         return f"{torch.cuda.get_device_name(device)} (sm_{cuda.architecture(device)})"

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from rayloom.compute import cuda, threads
-
-Item = TypeVar("Item")
 
 
 class Launch(NamedTuple):
@@ -60,7 +58,7 @@ def _queue(launches: list[Launch]) -> None:
         launch.code.launch(launch.words, launch.parts)
 
 
-def each(items: Iterable[Item], launch: Callable[[Item], object]) -> None:
+def each[Item](items: Iterable[Item], launch: Callable[[Item], object]) -> None:
     """Calls `launch` for each item; no two items may write the same memory.
 
     On the CPU, all of an item's kernels run on one thread, beside the other items'. Its data then stays in that

@@ -9,14 +9,14 @@ Float literals are float32. Numba widens `int * float` to float64, so convert sc
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
 from rayloom.compute.emitter import FLOAT, INT, LONG, Emitter, Memory, Value, lanes, shaped
 
-Vector: TypeAlias = Any  # exists only inside kernels
-Buffer: TypeAlias = Any  # a tensor, as a kernel sees it
+type Vector = Any  # exists only inside kernels
+type Buffer = Any  # a tensor, as a kernel sees it
 
 # Each maps the name that kernels call to the function that writes its instructions.
 PRIMITIVES: dict[Callable[..., Any], Callable[..., Value]] = {}

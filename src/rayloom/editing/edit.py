@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation  # type: ignore[import-untyped]
 
 from rayloom.editing.edited_scene import EditedScene, has_something
-from rayloom.editing.parts import MAX_CUTS, MAX_PARTS, SCALES, Array, Motion, Part, is_rotation
+from rayloom.editing.parts import MAX_CUTS, MAX_PARTS, SCALES, Motion, Part, is_rotation
 from rayloom.editing.placed import Source
 from rayloom.errors import RayloomError
 from rayloom.geometry.boxes import Box
+from rayloom.geometry.cameras import Array
 from rayloom.geometry.gaze import up_direction
 from rayloom.geometry.rays import camera_rays
 from rayloom.scene.scene import Scene
@@ -59,9 +60,9 @@ def _surface(scene: Scene) -> Array:
     cameras, points = scene.history.viewpoints, []
     for camera in cameras[:: -(-len(cameras) // _SKETCHES)]:
         rays = camera_rays(camera.resized(_SKETCH_SIDE, _SKETCH_SIDE), scene.device, scene.space)
-        points.append(rays.origin + scene.trace(rays).distance[:, None] * rays.direction)
+        points.append((rays.origin + scene.trace(rays).distance[:, None] * rays.direction)[rays.footprint > 0])
     found = torch.cat(points).double().cpu().numpy()
-    return scene.space.centre + scene.space.radius * found[np.isfinite(found).all(1)]
+    return scene.space.denormalise(found[np.isfinite(found).all(1)])
 
 
 class Edit:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +53,7 @@ def _setting(parts: Sequence[Part], sources: Sequence[Source]) -> tuple[Space, l
         return space, cameras, anchor if space.sky else None
     low, high = (corner.double().cpu().numpy() for corner in _bounds(parts, sources, space))
     middle, half = (low + high) / 2, float((high - low).max()) / 2
-    centre = np.add(space.centre, space.radius * middle)
+    centre = space.denormalise(middle)
     if space.boxes == 1 and max(-low.min(), high.max()) > 1 + _SLACK:
         growth = max(half, 1)
         back = Motion(scale=growth, shift=centre - growth * np.array(space.centre))
@@ -124,7 +123,8 @@ def restore(contents: model_file.Contents, open_source: Callable[[model_file.Con
         tensors = {
             name.removeprefix(prefix): each for name, each in contents.tensors.items() if name.startswith(prefix)
         }
-        scene: Any = open_source(model_file.Contents(description, tensors))
+        if not isinstance(scene := open_source(model_file.Contents(description, tensors)), VolumeScene):
+            raise ValueError("one of its scenes has no field")
         sources.append(Source(scene))
     parts = [Part.described(part) for part in described["parts"]]
     try:

@@ -5,13 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rayloom.geometry.boxes import Box
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Array, Camera
 from rayloom.geometry.space import Space
-
-Array = NDArray[np.float64]
 
 MAX_PARTS, MAX_CUTS = 256, 256
 SCALES = 1e-9, 1e9

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayloom.compute.counters import clear_span, new_span
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, clamp, exp, reserve
 from rayloom.editing.placed import Map, Shape, Source, holds, mapped, turned
@@ -18,7 +19,7 @@ from rayloom.geometry.rays import Rays
 from rayloom.scene.protocols import Samples, Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb
 from rayloom.volume.marching import put_sample
-from rayloom.volume.tracer import SKY_DISTANCE, new_span
+from rayloom.volume.tracer import SKY_DISTANCE
 
 _FAINTEST = 1e-5  # an optical depth, below which float32 would lose the colour
 
@@ -47,11 +48,6 @@ class _Borrowed(NamedTuple):
 def clear_shading(sample: int, shading: Shading) -> None:
     """Until `finish_shading`, the density holds the optical depth, and the colour is premultiplied."""
     shading.density[sample], shading.colour[sample] = 0.0, 0.0
-
-
-@kernel
-def clear_span(_: int, span: Buffer) -> None:
-    span[1] = 0
 
 
 @kernel
@@ -124,7 +120,9 @@ class UnionShader:
     def __init__(self, members: Sequence[Member], rays: Rays, samples: Samples, shading: Shading) -> None:
         self.rays, self.samples, self.shading = rays, samples, shading
         room, device = len(samples.ray), samples.ray.device
-        own_rays = Rays(None, torch.zeros(room, 3, device=device), torch.zeros(room, device=device))
+        own_rays = Rays(
+            None, torch.zeros(room, 3, device=device), *(torch.zeros(room, device=device) for _ in range(2))
+        )
         buffers = own_rays, Samples.zeros(room, device), Shading.zeros(room, 3, device)
         self._borrowed = _Borrowed(new_span(device), torch.zeros_like(samples.ray), *buffers)
         sources = dict.fromkeys(member.source for member in members)

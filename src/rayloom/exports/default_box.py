@@ -23,12 +23,11 @@ def default_box(scene: Scene) -> Box:
         norms = _norms_of_hits(scene)
         if len(norms) and (space.kind == "forward-facing" or (norms <= 1).mean() < _LEAST_INNER_SHARE):
             growth = max(1.0, float(np.quantile(norms, _GROWN_SHARE)))
-        corners = np.add(space.centre, np.array([[-1], [1]]) * growth * space.radius)
-        decimals = max(0, 3 - int(np.log10(space.radius)))
+        corners = space.denormalise([[-growth], [growth]])
         log.info(
             "the scene is unbounded, so only %s is exported: --crop %s; change that for another part",
             "its inner box" if growth == 1 else "a box around most of what the cameras see",
-            " ".join(f"{value:.{decimals}f}" for value in corners.flat),
+            " ".join(f"{value:.{space.decimals}f}" for value in corners.flat),
         )
     return Box(space.centre, [2 * growth * space.radius] * 3)
 

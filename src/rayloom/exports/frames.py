@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
@@ -29,7 +30,7 @@ class Frame(NamedTuple):
 
     Attributes:
         rgb: (height, width, 3 or 4) sRGB with straight alpha.
-        depth: (height, width) along the optical axis, NaN where nothing is hit.
+        depth: (height, width) as a scene's `Picture` has it.
         normal: (height, width, 3) unit vectors in world space, zero where nothing is hit.
         epipolar: (height, width, 3) sRGB, the middle row as the camera slides sideways.
     """
@@ -38,6 +39,14 @@ class Frame(NamedTuple):
     depth: NDArray[np.float32] | None = None
     normal: NDArray[np.float32] | None = None
     epipolar: NDArray[np.uint8] | None = None
+
+    def packed(self) -> bytes:
+        arrays = {name: np.ascontiguousarray(each) for name, each in self._asdict().items() if each is not None}
+        return safetensors.numpy.save(arrays)
+
+    @classmethod
+    def unpacked(cls, data: bytes) -> "Frame":
+        return cls(**safetensors.numpy.load(data))
 
 
 def write_frames(frames: Iterable[Frame], output: Path, *, channels: Sequence[str], fps: int = 30) -> int:

@@ -63,7 +63,7 @@ def _document(mesh: Mesh, binary: _Binary) -> dict[str, Any]:
     low, high = mesh.vertices.min(0), mesh.vertices.max(0)
     far = np.abs([low, high]).max() > _FARTHEST * (high - low).max()
     origin = (low + high) / 2 if far else np.zeros(3)
-    attributes = {"POSITION": mesh.vertices - origin, "NORMAL": mesh.normals}
+    attributes: dict[str, NDArray[Any]] = {"POSITION": mesh.vertices - origin, "NORMAL": mesh.normals}
     surface: dict[str, Any] = {"metallicFactor": 0, "roughnessFactor": 1}
     if mesh.texture is None:
         faces, pictures = mesh.faces, {}

@@ -40,5 +40,5 @@ def zero_level(scene: FittedShape, crop: Crop, *, resolution: int, faces: int | 
     surface = Triangles(lattice.at(indices).astype(np.float32), corners.astype(np.int32))
     surface = surface if faces is None else triangles.simplified(surface, faces, lattice.cell)
     colours = np.tile(np.rint(255 * np.array(CLAY)).astype(np.uint8), (len(surface.vertices), 1))
-    vertices = surface.vertices.astype(np.float64) * scene.space.radius + scene.space.centre
+    vertices = scene.space.denormalise(surface.vertices)
     return Mesh(vertices, surface.faces, surface.normals(), colours)

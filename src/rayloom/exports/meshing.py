@@ -30,7 +30,7 @@ def build_mesh(
         painter = painter._replace(reach=painter.reach + _SAG * width)
     normals = surface.normals()
     return Mesh(
-        vertices=surface.vertices.astype(np.float64) * scene.space.radius + scene.space.centre,
+        vertices=scene.space.denormalise(surface.vertices),
         faces=surface.faces,
         normals=normals,
         colours=painter.colours(surface.vertices, normals),

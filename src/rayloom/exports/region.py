@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from rayloom.errors import RayloomError
 from rayloom.geometry.boxes import Crop
-
-Array = NDArray[np.float64]
+from rayloom.geometry.cameras import Array
 
 
 class PointGrid(NamedTuple):

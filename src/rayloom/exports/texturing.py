@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import xatlas  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy.ndimage import distance_transform_edt  # type: ignore[import-untyped]
@@ -41,6 +40,8 @@ def textured(surface: Triangles, painter: Painter, size: int, progress: Progress
 
 def _unwrap(surface: Triangles, size: int) -> tuple[Floats, Indices]:
     """Places in the unit square, and those of each face's corners."""
+    import xatlas  # type: ignore[import-not-found]
+
     parts = list(_parts(surface.vertices[surface.faces].mean(1), np.arange(len(surface.faces))))
     # xatlas ignores faces below an absolute area, so it is given a surface that is as large as the texture.
     scale = size / np.sqrt(np.linalg.norm(surface.area_vectors(), axis=1).sum())

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayloom.exports.region import Array, Region
-from rayloom.geometry.cameras import Camera
+from rayloom.exports.region import Region
+from rayloom.geometry.cameras import Array, Camera
 from rayloom.geometry.rays import pixels_of
 from rayloom.geometry.space import Space
 

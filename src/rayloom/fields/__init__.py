@@ -1,1 +1,1 @@
-"""Trainable fields that several methods share."""
+"""What methods are made of."""

@@ -11,7 +11,7 @@ from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, dot, vector, xyz
 from rayloom.compute.mlp.choice import evaluator
 from rayloom.compute.mlp.groups import Groups
-from rayloom.compute.mlp.network import Layer, Network, Output
+from rayloom.compute.mlp.network import Network, plain_network
 from rayloom.encodings.sines import Waves, sines
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space
@@ -32,10 +32,7 @@ class LightShape(NamedTuple):
     def network(self) -> Network:
         """It reads the six coordinates with a constant, and their sines if it has any frequencies."""
         inputs = (7, 12 * self.frequencies) if self.frequencies else (7,)
-        hidden = [Layer((len(inputs) + layer - 1,), self.width) for layer in range(1, self.layers)]
-        last = len(inputs) + self.layers
-        layers = Layer(tuple(range(len(inputs))), self.width), *hidden, Layer((last - 1,), 4, relu=False)
-        return Network(inputs, layers, (Output(last, 4, "sigmoid"),))
+        return plain_network(inputs, self.layers, self.width, 4, "sigmoid")
 
 
 @kernel

@@ -117,7 +117,7 @@ class _Trainer:
         groups = Grouping(codes, codes * rays, device).sort(codes * rays, networks)
         self._field = prior.light_field(prior.learned["codes"][:1].expand(codes, -1), prior.history)
         self._lookout, self._seed = Lookout(self._field, codes * rays, groups), networks.new_zeros(1)
-        self._first_seed, self._steps = job.seed * 0x2545F491, 0
+        self._stream, self._steps = job.stream, 0
 
     def plan(self, progress: float, steps: int) -> float:
         self._steps = steps
@@ -127,7 +127,7 @@ class _Trainer:
     def weight_gradients(self, weights: Tensor, members: Tensor) -> Tensor:
         """Of the mean loss of each member's rays."""
         self._steps += 1
-        self._seed.fill_((self._first_seed + self._steps) % 2**30)
+        self._seed.fill_((self._stream + self._steps) % 2**30)
         self.batch.source.chosen.copy_(self.lottery.views(members, self.rays).view(-1))
         self._field.weights.copy_(weights.view(-1))
         self._field.network.load()
@@ -157,7 +157,7 @@ class PriorTrainer(_Trainer):
 
     def __init__(self, prior: LightPrior, job: Job, *, members: int, rays: int, rate: float, penalty: float) -> None:
         learned = Learned(prior.learned, _RATES)
-        super().__init__(prior, job, learned, codes=members, rays=max(rays // members, 1), rate=rate)
+        super().__init__(prior, job, learned, codes=job.team.share(members), rays=max(rays // members, 1), rate=rate)
         self._penalty = penalty * LOSS_SCALE * self.rays
 
     def step(self) -> None:

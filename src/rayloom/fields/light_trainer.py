@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rayloom.baked.lessons import NEIGHBOURS, compare_renderings, nearest_cameras, shift_ray
 from rayloom.compute import devices, graphs
+from rayloom.compute.counters import count_up
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, arange, to_float, to_int, uniform
 from rayloom.fields.light_field import LightField, Lookout
@@ -18,7 +19,6 @@ from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Pixels
 from rayloom.training.batches import Source, Targets, draw_pixel
 from rayloom.training.corrections import Corrections
-from rayloom.training.distilling import next_seed
 from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.pixel_batches import PixelBatch, mean_error, remember
 from rayloom.training.stages import Job, warmed
@@ -77,6 +77,7 @@ class LightTrainer:
             Corrections(self.source, exposure=0, poses=0).adopt(job.corrections)
             field.history.corrections = job.corrections
         workers, taught = devices.workers(device) if self.recordable else 1, taught if job.teacher else 0
+        rays = job.team.share(rays)
         self._parts = [
             _Part(field, self.source, worker * count, count, taught=is_taught)
             for count, is_taught in (
@@ -97,7 +98,7 @@ class LightTrainer:
 
     def plan(self, progress: float, steps: int) -> float:
         """The teacher renders a whole burst's rays, each of which is used once."""
-        self._seed.fill_((self.job.seed * 0x2545F491 + steps) % 2**30)
+        self._seed.fill_((self.job.stream + steps) % 2**30)
         self._step.zero_()
         if self._taught_rays:
             draw_between(len(self._rays.origin), self.source, self._neighbours, self._seed, self._rays, self._targets)
@@ -127,7 +128,7 @@ class LightTrainer:
         for part in self._parts:
             drain(part.lookout.d_weights, self.parameters[0].gradient)
         for counter in (self._seed, self._step):
-            next_seed(1, counter)
+            count_up(1, counter)
 
     def after_update(self) -> None:
         self.field.network.load()

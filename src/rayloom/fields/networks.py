@@ -24,7 +24,7 @@ from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.settings import setting
 from rayloom.volume.tracer_gradient import SampleGradients
 
-_NESTED_UNIT = 0.15  # at a density of one, the fog around a camera would hide a large scene
+NESTED_UNIT = 0.15  # at a density of one, the fog around a camera would hide a large scene
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Encoded(NamedTuple):
 @function
 def density_unit(position: Vector, nested: bool) -> float:
     """Densities fall as the boxes grow, as steps and voxels widen."""
-    return _NESTED_UNIT / max(largest(absolute(position)), 1.0) if nested else 1.0
+    return NESTED_UNIT / max(largest(absolute(position)), 1.0) if nested else 1.0
 
 
 @kernel

@@ -15,7 +15,7 @@ from rayloom.compute.mlp.choice import evaluator
 from rayloom.compute.mlp.network import Layer, Network, Output
 from rayloom.encodings.sines import Waves, sines
 from rayloom.encodings.textures import add_bilinear, bilinear, square_at
-from rayloom.fields.networks import density_at, scale_density, scale_density_gradient
+from rayloom.fields.networks import NESTED_UNIT, density_at, scale_density, scale_density_gradient
 from rayloom.geometry.rays import CameraTable, Rays, project
 from rayloom.geometry.space import Space
 from rayloom.scene.protocols import Samples, Shading
@@ -23,7 +23,6 @@ from rayloom.training.optimiser import Parameter, drain
 from rayloom.volume.tracer_gradient import SampleGradients
 
 _LOOK = 8  # values that carry the direction to the colour
-_NESTED_UNIT = 0.15
 
 
 class PixelDesign(NamedTuple):
@@ -134,7 +133,7 @@ def pool_views_backward(row: int, rows: Buffer, share: float, pooled: Buffer, d_
 def find_units(sample: int, nested: bool, samples: Samples, unit: Buffer) -> None:
     """Round, unlike the boxes, so that nothing depends on the world's axes."""
     reach = sqrt(dot(samples.position[sample], samples.position[sample]))
-    unit[sample] = _NESTED_UNIT / max(reach, 1.0) if nested else 1.0 if reach < 1.0 else 0.0
+    unit[sample] = NESTED_UNIT / max(reach, 1.0) if nested else 1.0 if reach < 1.0 else 0.0
 
 
 @kernel

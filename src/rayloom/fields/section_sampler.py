@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, vector
-from rayloom.compute.mlp.network import Layer, Network, Output
+from rayloom.compute.mlp.network import Network, plain_network
 from rayloom.fields.integral_networks import Lines, waves
 from rayloom.geometry.space import Space
 from rayloom.scene.protocols import Medium
@@ -22,8 +22,7 @@ _SHORTEST_PATH = 1e-3
 
 def section_network(sections: int) -> Network:
     """From a ray's two ends and their sines, to a logit for each section."""
-    layers = Layer((0, 1), _WIDTH), Layer((2,), _WIDTH), Layer((3,), sections, relu=False)
-    return Network((7, 12 * _FREQUENCIES), layers, (Output(4, sections),))
+    return plain_network((7, 12 * _FREQUENCIES), 2, _WIDTH, sections)
 
 
 @kernel

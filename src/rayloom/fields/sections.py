@@ -1,7 +1,7 @@
 """AutoInt's medium: a sample is a section of its ray, with a mean density and colour from two values of Φ."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from rayloom.scene.protocols import Samples, Shading
 from rayloom.training.optimiser import Parameter
 from rayloom.volume.compositing import SKY_STEP
 from rayloom.volume.tracer_gradient import SampleGradients
-
-Result = TypeVar("Result")
 
 _DENSITY_GAIN, _CLEAR_SHIFT = 10.0, 3.0
 _SKY = (1.52, 1.62)  # a section around the end of every line
@@ -33,13 +31,13 @@ class _Sections(NamedTuple):
     is_sky: Tensor
 
 
-def _in_parts(work: Callable[[slice], Result], count: int, rows: int, device: torch.device) -> list[Result]:
+def _in_parts[Result](work: Callable[[slice], Result], count: int, rows: int, device: torch.device) -> list[Result]:
     """On the CPU, each part keeps to one thread and its cache."""
     workers = devices.workers(device)
     parts = workers * -(-count // (rows * workers))
     cuts = [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
     with threads.exclusive():
-        return list((threads.pool().map if workers > 1 else map)(work, cuts))
+        return threads.side_by_side(work, cuts, workers=workers)
 
 
 def _depth(mean: Tensor, length: Tensor) -> Tensor:

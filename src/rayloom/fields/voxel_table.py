@@ -27,7 +27,10 @@ class VoxelTable:
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], space: Space, width: int, device: torch.device) -> Self:
         """Raises ValueError if the tensors do not fit."""
-        voxels = SparseVoxels(unpacked(tensors, "voxels", space.boxes).to(device), sky=space.sky)
+        cells = unpacked(tensors, "voxels", space.boxes)
+        if len(tensors["table"]) <= cells.count_nonzero():  # before their corners are listed
+            raise ValueError("its table has fewer rows than it has voxels")
+        voxels = SparseVoxels(cells.to(device), sky=space.sky)
         return cls(voxels, expect(tensors, "table", len(voxels.places), width))
 
     def tensors(self) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rayloom.errors import RayloomError
 
+Array = NDArray[np.float64]
 Lens = Literal["perspective", "fisheye", "equirectangular"]
 LENSES: tuple[Lens, ...] = get_args(Lens)  # model files and kernels know a lens by its place here
 Distortion = tuple[float, float, float, float, float]

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from rayloom.geometry.gaze import Array
+from rayloom.geometry.cameras import Array
 from rayloom.geometry.level import Stations, direction
 from rayloom.geometry.routes import route
 

@@ -4,12 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rayloom.errors import RayloomError
-from rayloom.geometry.cameras import Camera
-
-Array = NDArray[np.float64]
+from rayloom.geometry.cameras import Array, Camera
 
 _MIN_CONVERGENCE = 1e-4  # mean squared sine between the optical axes and their common direction: about 0.6 degrees
 _MIN_COSINE_TO_FOCUS = np.cos(np.radians(42))

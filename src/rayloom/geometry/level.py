@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from rayloom.geometry.cameras import Camera
-from rayloom.geometry.gaze import Array, centred, poses_of, subject, typical_pinhole, up_direction
+from rayloom.geometry.cameras import Array, Camera
+from rayloom.geometry.gaze import centred, poses_of, subject, typical_pinhole, up_direction
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rayloom.errors import RayloomError
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Array, Camera
 from rayloom.geometry.flights import Flight
-from rayloom.geometry.gaze import Array, see_all_around
+from rayloom.geometry.gaze import see_all_around
 from rayloom.geometry.level import Stations, direction, distances
 
 MAX_FRAMES = 100_000

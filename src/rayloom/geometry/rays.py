@@ -158,3 +158,8 @@ def pixels_of(camera: Camera, offsets: NDArray[np.float64]) -> NDArray[np.float3
     pixels, table = torch.empty(len(offsets), 2), CameraTable.of([camera], Space(), torch.device("cpu"))
     project_offsets(len(offsets), table, torch.from_numpy(offsets).float().contiguous(), pixels)
     return pixels.numpy()
+
+
+def depth_per_distance(camera: Camera, directions: torch.Tensor) -> torch.Tensor | float:
+    """What takes distances along the camera's rays to its depths."""
+    return 1.0 if camera.depth_axis is None else directions @ directions.new_tensor(camera.depth_axis)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from rayloom.geometry.gaze import Array
+from rayloom.geometry.cameras import Array
 from rayloom.geometry.level import distances
 
 _ZIGZAG = 2.0  # an order this many times as long as the best one is not the order of shooting

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, function, largest
@@ -35,6 +35,8 @@ class Space:
             raise ValueError("a space needs a finite centre and a positive radius")
         if self.boxes not in range(1, MAX_BOXES + 1):
             raise ValueError(f"a space has 1 to {MAX_BOXES} boxes")
+        if not isinstance(self.sky, bool):
+            raise ValueError("a space has a sky or has none")
 
     @property
     def bounded(self) -> bool:
@@ -42,6 +44,14 @@ class Space:
 
     def normalise(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
         return (points - np.array(self.centre)) / self.radius
+
+    def denormalise(self, points: ArrayLike) -> NDArray[np.float64]:
+        return np.asarray(points, np.float64) * self.radius + self.centre
+
+    @property
+    def decimals(self) -> int:
+        """To print its coordinates with."""
+        return max(3 - int(np.floor(np.log10(self.radius))), 0)
 
 
 @function

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rayloom.geometry.boxes import Box
-from rayloom.geometry.cameras import Camera
-from rayloom.geometry.gaze import Array
+from rayloom.geometry.cameras import Array, Camera
 from rayloom.geometry.level import Stations, direction
 from rayloom.geometry.space import Space
 
@@ -50,7 +49,7 @@ class Stage:
 
     def __init__(self, space: Space, cameras: Sequence[Camera]) -> None:
         self.space = space
-        eye = np.add(space.centre, space.radius * np.array([0, -3.5, 1.5]))
+        eye = space.denormalise((0, -3.5, 1.5))
         self.cameras = cameras or [Camera.looking_at(eye, space.centre, width=800, height=800, focal=1000)]
         stations = Stations.of(self.cameras)
         self.axes = stations.axes
@@ -63,7 +62,7 @@ class Stage:
         return self.space.normalise(points) @ self.axes.T
 
     def to_capture(self, points: ArrayLike) -> Array:
-        return self.space.centre + self.space.radius * (np.asarray(points) @ self.axes)
+        return self.space.denormalise(np.asarray(points) @ self.axes)
 
     def camera(self, viewpoint: Viewpoint, width: int, height: int) -> Camera:
         """In the capture's coordinates."""

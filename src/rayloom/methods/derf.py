@@ -102,7 +102,7 @@ class _Pilot(nerf.NerfTrainer):
             found.append((batch.samples.position[seen], weights[seen]))
         points, weights = map(torch.cat, zip(*found, strict=True))
         stride = len(points) // _MOST_POINTS + 1
-        return points[::stride], weights[::stride]
+        return self.team.joined(points[::stride]), self.team.joined(weights[::stride])
 
 
 class _Heads(nerf.NerfTrainer):

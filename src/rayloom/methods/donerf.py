@@ -15,7 +15,7 @@ from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
 from rayloom.training.batches import LOSS_SCALE
-from rayloom.training.oracle_trainer import OracleTrainer, depth_maps, view_cell
+from rayloom.training.oracle_trainer import OracleTrainer, view_cell
 from rayloom.training.ray_trainer import RayTrainer
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage
@@ -88,8 +88,7 @@ def _stages(scene: OracleScene, job: Job) -> list[Stage]:
     settings, sampler = Settings(**scene.history.settings), scene.sampler
 
     def teach_oracle() -> OracleTrainer:
-        rays, rate = settings.oracle_rays, settings.oracle_rate
-        return OracleTrainer(sampler.oracle, depth_maps(job), rays=rays, rate=rate, seed=job.seed)
+        return OracleTrainer(sampler.oracle, job, rays=settings.oracle_rays, rate=settings.oracle_rate)
 
     def shade() -> RayTrainer:
         trainer = RayTrainer(scene, settings, job, sampler.boxes)

@@ -16,6 +16,7 @@ from rayloom.compute.mlp.network import MAX_WIDTH
 from rayloom.fields.networks import Design, NetworkSettings
 from rayloom.fields.sine_field import SineField, network_for, sine_design, stored_weights
 from rayloom.geometry.space import Space
+from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
 from rayloom.training.bounds import pixels_across
 from rayloom.training.ray_trainer import RayTrainer
@@ -84,6 +85,7 @@ class EfficientTrainer(RayTrainer):
 
     def review(self) -> float:
         self.pivots = sum(int(shard.tracer.batch.tally[1]) for shard in self.shards) / (self.rays * len(self.shards))
+        self.team.combine(self.sampler.voxels, "mean")
         return super().review()
 
 
@@ -126,7 +128,8 @@ def _create(history: History, job: Job) -> EfficientScene:
 
 
 def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device) -> EfficientScene:
-    fine, coarse = Settings(**history.settings).designs()
+    fine, coarse = (settings := Settings(**history.settings)).designs()
+    expect(tensors, "voxels", space.boxes, *[settings.voxels] * 3)  # before any are allocated
     weights = [stored_weights(tensors, fine), stored_weights(tensors, coarse, "coarse_weights")]
     scene = _scene(history, space, weights, device)
     scene.sampler.restore(tensors)

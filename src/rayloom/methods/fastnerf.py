@@ -15,7 +15,7 @@ from rayloom.methods import frequency
 from rayloom.scene.scene import History
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage
-from rayloom.training.volume_trainer import VolumeTrainer
+from rayloom.training.volume_trainer import VolumeTrainer, marched_scene
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.volume_scene import VolumeScene
 
@@ -36,22 +36,17 @@ def _defaults(job: Job) -> Settings:
     )
 
 
-def _scene(history: History, space: Space, weights: Tensor, device: torch.device) -> FastScene:
-    settings = Settings(**history.settings)
-    field = FactoredField(settings.design(), space, weights, device)
-    marcher = Marcher(field, space, device, resolution=settings.grid, step=2 / settings.steps_across)
-    return VolumeScene(field, marcher, space, history, device)
-
-
 def _create(history: History, job: Job) -> FastScene:
-    weights = Settings(**history.settings).design().initial_weights(torch.Generator().manual_seed(job.seed))
-    return _scene(history, job.space, weights, job.photos.device)
+    design, device = Settings(**history.settings).design(), job.photos.device
+    field = FactoredField(design, job.space, design.initial_weights(torch.Generator().manual_seed(job.seed)), device)
+    return marched_scene(field, job.space, history, device)
 
 
 def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device) -> FastScene:
-    scene = _scene(history, space, stored_weights(tensors, Settings(**history.settings).design()), device)
-    scene.sampler.restore(tensors)
-    return scene
+    design = Settings(**history.settings).design()
+    return marched_scene(
+        FactoredField(design, space, stored_weights(tensors, design), device), space, history, device, tensors
+    )
 
 
 def _stages(scene: FastScene, job: Job) -> list[Stage]:

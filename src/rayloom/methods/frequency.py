@@ -13,7 +13,7 @@ from rayloom.scene.scene import History
 from rayloom.training.bounds import pixels_across
 from rayloom.training.stages import Job, Method, Stage
 from rayloom.training.volume_settings import VolumeSettings, batch_for, cautious_remedies
-from rayloom.training.volume_trainer import VolumeTrainer
+from rayloom.training.volume_trainer import VolumeTrainer, marched_scene
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.volume_scene import VolumeScene
 
@@ -37,22 +37,17 @@ def defaults(job: Job) -> Settings:
     )
 
 
-def _scene(history: History, space: Space, weights: Tensor, device: torch.device) -> FrequencyScene:
-    settings = Settings(**history.settings)
-    field = SineField(sine_design(settings), space, weights, device)
-    marcher = Marcher(field, space, device, resolution=settings.grid, step=2 / settings.steps_across)
-    return VolumeScene(field, marcher, space, history, device)
-
-
 def _create(history: History, job: Job) -> FrequencyScene:
-    weights = sine_design(Settings(**history.settings)).initial_weights(torch.Generator().manual_seed(job.seed))
-    return _scene(history, job.space, weights, job.photos.device)
+    design, device = sine_design(Settings(**history.settings)), job.photos.device
+    field = SineField(design, job.space, design.initial_weights(torch.Generator().manual_seed(job.seed)), device)
+    return marched_scene(field, job.space, history, device)
 
 
 def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device) -> FrequencyScene:
-    scene = _scene(history, space, stored_weights(tensors, sine_design(Settings(**history.settings))), device)
-    scene.sampler.restore(tensors)
-    return scene
+    design = sine_design(Settings(**history.settings))
+    return marched_scene(
+        SineField(design, space, stored_weights(tensors, design), device), space, history, device, tensors
+    )
 
 
 def _stages(scene: FrequencyScene, job: Job) -> list[Stage]:

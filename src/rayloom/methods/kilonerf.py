@@ -23,6 +23,7 @@ from rayloom.training.ray_trainer import RayTrainer
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage, warmed
 from rayloom.training.volume_settings import RaySettings, batch_for, remedies
+from rayloom.training.volume_trainer import marched_scene
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.marching import MAX_STEPS_ACROSS
 from rayloom.volume.occupancy import MAX_RESOLUTION, resampled
@@ -70,13 +71,6 @@ def _defaults(job: Job) -> Settings:
     )
 
 
-def _scene(history: History, space: Space, owned: Tensor, weights: Tensor, device: torch.device) -> KiloScene:
-    settings = Settings(**history.settings)
-    field = NetworkGrid(sine_design(settings), space, owned, weights, device)
-    marcher = Marcher(field, space, device, resolution=settings.grid, step=2 / settings.steps_across)
-    return VolumeScene(field, marcher, space, history, device)
-
-
 def _occupied(job: Job, settings: Settings) -> Tensor:
     """A teacher that is still fog would take minutes to probe finely, and is probed in wider cells."""
     teacher, side, most = job.taught_by, settings.grid, _PROBING_SECONDS * devices.sample_rate(job.photos.device)
@@ -90,10 +84,11 @@ def _occupied(job: Job, settings: Settings) -> Tensor:
 
 def _create(history: History, job: Job) -> KiloScene:
     settings = Settings(**history.settings)
-    occupied = _occupied(job, settings)
+    occupied = job.team.combine(_occupied(job, settings), "max")
     owned = owned_cells(occupied, job.space, settings.cells)
     weights = sine_design(settings).initial_weights(torch.Generator().manual_seed(job.seed))
-    scene = _scene(history, job.space, owned, copies(weights, int(owned.sum())), job.photos.device)
+    field = NetworkGrid(sine_design(settings), job.space, owned, copies(weights, int(owned.sum())), job.photos.device)
+    scene = marched_scene(field, job.space, history, job.photos.device)
     scene.sampler.occupancy.assign(occupied)
     return scene
 
@@ -102,9 +97,8 @@ def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], devi
     settings = Settings(**history.settings)
     owned = expect(tensors, "owned", *[settings.cells] * 3).bool()
     weights = expect(tensors, "weights", max(int(owned.sum()), 1) * sine_design(settings).network().size)
-    scene = _scene(history, space, owned, weights, device)
-    scene.sampler.restore(tensors)
-    return scene
+    field = NetworkGrid(sine_design(settings), space, owned, weights, device)
+    return marched_scene(field, space, history, device, tensors)
 
 
 def _stages(scene: KiloScene, job: Job) -> list[Stage]:

@@ -61,19 +61,21 @@ class _Trainer:
         self._scene, self._settings = scene, Settings(**scene.history.settings)
         settings, self._source = self._settings, Source.of(job.photos, job.space)
         self._learned = Learned(scene.learned, scene.decoder.rates(tracked=bool(settings.tracked)))
-        self.parameters, rays = self._learned.parameters, -(-settings.batch // settings.views)
-        self._batches = [PixelBatch(self._source.choosing(1), part * rays, rays) for part in range(settings.views)]
+        self.parameters, views = self._learned.parameters, job.team.share(settings.views)
+        rays = -(-job.team.share(settings.batch) // views)
+        self._batches = [PixelBatch(self._source.choosing(1), part * rays, rays) for part in range(views)]
         times = [camera.time or 0 for camera in job.photos.cameras]
-        self._moment_of, self._by_time = np.searchsorted(scene.moments.numpy(), times), np.argsort(times, kind="stable")
-        self._seed, self._first_seed = self._source.chosen.new_zeros(1), job.seed
-        self._random, self._views = np.random.default_rng(), len(times)
+        self._moment_of = np.searchsorted(scene.moments.numpy(), times)
+        self._by_time = np.array(sorted(job.photos.held, key=times.__getitem__))
+        self._seed, self._first_seed = self._source.chosen.new_zeros(1), job.stream
+        self._random, self._views = np.random.default_rng(), len(self._by_time)
 
     def plan(self, progress: float, steps: int) -> float:
         """A guide that must learn to move follows the subject from its first moment on, one moment after another."""
         self._random = np.random.default_rng([self._first_seed, steps])
         if not self._settings.tracked:
             reached = int(len(self._scene.moments) * progress / _FOLLOWING_SHARE)
-            self._views = int((self._moment_of <= reached).sum())
+            self._views = max(int((self._moment_of[self._by_time] <= reached).sum()), 1)
         return self._settings.rate * min((steps + self.burst) / _FIRST_STEPS, decayed(progress))
 
     def _learn(self, task: tuple[PixelBatch, int, float]) -> Sequence[Tensor]:

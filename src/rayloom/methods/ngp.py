@@ -25,7 +25,7 @@ from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage
 from rayloom.training.volume_settings import VolumeSettings, remedies
-from rayloom.training.volume_trainer import VolumeTrainer
+from rayloom.training.volume_trainer import VolumeTrainer, marched_scene
 from rayloom.volume.marcher import Marcher
 from rayloom.volume.tracer_gradient import SampleGradients
 from rayloom.volume.volume_scene import VolumeScene
@@ -140,7 +140,7 @@ class HashShader:
 def _gpu_decay(job: Job) -> float:
     """A GPU goes through the pixels many times, and would learn each photograph by heart: the sooner, the fewer."""
     usual = 0.2 if job.space.boxes == 1 else 1.5 * min(max(_AMPLE_VIEWS / len(job.photos.cameras), 1), 3)
-    return usual * min(len(job.photos.pixels) / _AMPLE_PIXELS, 1)
+    return usual * min(job.photos.pixel_count / _AMPLE_PIXELS, 1)
 
 
 def _defaults(job: Job) -> Settings:
@@ -148,17 +148,17 @@ def _defaults(job: Job) -> Settings:
     device, bounded, base = job.photos.device, job.space.boxes == 1, Settings()
     gpu, detail = devices.is_gpu(device), 1.5 * pixels_across(job.space, job.photos.cameras)
     batch = 2**17 if gpu else max(base.batch, 2**12 * devices.workers(device))
-    samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * devices.sample_rate(device)
+    samples = 0.6 * batch * (job.budget.steps or 0) + (job.budget.seconds or 0) * job.sample_rate
     length = samples / _SHORT_RUN
     steps_across = min(base.steps_across * length**0.3 * (1 if bounded else 0.55), detail, 768 if bounded else 400)
     finest = min(base.finest * length**0.25 * (1 if bounded else 1.5), detail, 4096)
     grid = min(256 if gpu else 128 if length < 2 else 192, max(steps_across, 64)) / (1 if bounded else 2)
     if gpu and job.budget.seconds:  # a step waits for its longest rays, however few others there are
-        batch = max(min(round(devices.sample_rate(device) * _GPU_STEP_SECONDS * job.budget.seconds**0.2), 2**20), 2**16)
+        batch = max(min(round(job.sample_rate * _GPU_STEP_SECONDS * job.budget.seconds**0.2), 2**20), 2**16)
     elif job.budget.seconds:
         batch = min(max(batch // 2, round(base.batch * length**0.7)), 2**19)
     if gpu:  # with more rows than the photographs can pin down, each learns its own view
-        resolved = round(math.log2(len(job.photos.pixels) / _PIXELS_PER_ROW))
+        resolved = round(math.log2(job.photos.pixel_count / _PIXELS_PER_ROW))
         log2_entries = max(19, min(resolved, 19 + (length > 4) + (length > 16 and not bounded)))
     else:  # the cache is the limit
         log2_entries = 16 + sum(length > mark for mark in (0.4, 6, 25))
@@ -176,15 +176,6 @@ def _defaults(job: Job) -> Settings:
     )
 
 
-def _scene(
-    history: History, space: Space, table: Tensor, weights: Tensor, device: torch.device
-) -> VolumeScene[HashField, Marcher]:
-    settings = Settings(**history.settings)
-    field = HashField(settings, space, table, weights, device)
-    marcher = Marcher(field, space, device, resolution=settings.grid, step=2 / settings.steps_across)
-    return VolumeScene(field, marcher, space, history, device)
-
-
 def _start_clear(settings: Settings, table: Tensor, weights: Tensor) -> None:
     """At a density of one, the fog around a camera would hide a large scene. The networks have no biases, so one
     feature starts as a constant, and the weights turn that into a lower density."""
@@ -199,20 +190,17 @@ def _create(history: History, job: Job) -> VolumeScene[HashField, Marcher]:
     table, weights = settings.hash_grid().initial_table(generator), settings.network().initial_weights(generator)
     if job.space.boxes > 1:
         _start_clear(settings, table, weights)
-    return _scene(history, job.space, table, weights, job.photos.device)
+    device = job.photos.device
+    return marched_scene(HashField(settings, job.space, table, weights, device), job.space, history, device)
 
 
 def _restore(
     history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device
 ) -> VolumeScene[HashField, Marcher]:
     settings = Settings(**history.settings)
-    table, weights = (
-        expect(tensors, "table", *settings.hash_grid().shape),
-        expect(tensors, "weights", settings.network().size),
-    )
-    scene = _scene(history, space, table, weights, device)
-    scene.sampler.restore(tensors)
-    return scene
+    table = expect(tensors, "table", *settings.hash_grid().shape)
+    field = HashField(settings, space, table, expect(tensors, "weights", settings.network().size), device)
+    return marched_scene(field, space, history, device, tensors)
 
 
 def _stages(scene: VolumeScene[HashField, Marcher], job: Job) -> list[Stage]:

@@ -123,7 +123,7 @@ class PixelPrior(PixelScene, Prior):
         history, shift = History(self.history.method, self.history.settings, job.photos.cameras), np.zeros((4, 4))
         shift[:3, 3] = np.subtract(job.space.centre, self.space.centre)
         history.other_cameras = [dataclasses.replace(each, pose=each.pose + shift) for each in self.history.viewpoints]
-        tensors = self.field.tensors() | self.see(job.photos.pictures)
+        tensors = self.field.tensors() | self.see(list(job.photos.pictures.values()))
         return VolumeScene(*_parts(history, job.space, tensors, history.cameras, self.device)), []
 
 
@@ -134,19 +134,20 @@ class _Trainer(RayTrainer):
 
     def __init__(self, prior: PixelPrior, job: Job) -> None:
         settings, own = prior.settings, prior.field.sights
-        count = settings.members * settings.most_inputs
+        self._members = members = job.team.share(settings.members)
+        count = members * settings.most_inputs
         sights = own._replace(
             cameras=CameraTable.of(job.photos.cameras, job.space, prior.device),
             photos=own.photos.new_zeros(count),
             pictures=own.pictures.repeat(count, 1),
             features=own.features.repeat(count, 1),
-            subjects=settings.members,
+            subjects=members,
             subject_of=own.photos.new_zeros(len(job.photos.cameras)),
         )
         self._field = field = PixelField(settings.design(), job.space, prior.field.weights, sights, 1)
         sampler, history = _sampler(field, settings), dataclasses.replace(prior.history)
         super().__init__(VolumeScene(field, sampler, job.space, history, prior.device), settings, job, sampler.boxes)
-        self.source = self.source.choosing(settings.members * _TARGET_VIEWS)
+        self.source = self.source.choosing(members * _TARGET_VIEWS)
         self.samples_per_ray = settings.coarse_samples + settings.fine_samples
         self.shaping = self.shaping._replace(faint=_FAINT_DENSITY)
         self._prior, self._pictures, self._lottery, self._count = prior, job.photos.pictures, Lottery(job), 0
@@ -163,13 +164,12 @@ class _Trainer(RayTrainer):
 
     def step(self) -> None:
         field, settings, workers = self._field, self._prior.settings, devices.workers(self._field.device)
-        turn, self._count = self._count // 2, self._count + 1
-        field.views = 1 if self._count % 2 else 1 + turn % settings.most_inputs
-        members = self._lottery.members(settings.members)
+        field.views, self._count = 1 + self._count % settings.most_inputs, self._count + 1
+        members = self._lottery.members(self._members)
         inputs = self._lottery.views(members, field.views).T.flatten()
         targets = self._lottery.views(members, _TARGET_VIEWS)
         self.source.chosen.copy_(targets.T.flatten())
-        subjects = torch.arange(settings.members, dtype=torch.int32)[:, None].expand_as(targets)
+        subjects = torch.arange(self._members, dtype=torch.int32)[:, None].expand_as(targets)
         field.sights.subject_of[targets.to(field.device)] = subjects.to(field.device)
         field.sights.photos[: len(inputs)].copy_(inputs)
         given = as_input([self._pictures[view] for view in inputs.tolist()], settings.side)
@@ -194,7 +194,7 @@ class _Trainer(RayTrainer):
 
     def review(self) -> float:
         own = self._prior.field
-        for name, values in self._prior.see(self._pictures[:1]).items():
+        for name, values in self._prior.see([next(iter(self._pictures.values()))]).items():
             getattr(own.sights, name).copy_(values)
         own.after_update()
         return super().review()

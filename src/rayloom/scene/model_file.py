@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,11 +42,20 @@ def understanding(path: Path) -> Iterator[None]:
     """Turns a failure to make sense of the file's contents into one line."""
     try:
         yield
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, OverflowError) as error:
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         cause = " ".join(str(error).split())
         raise RayloomError(f"{path}: is damaged, or not a Rayloom file ({cause}); copy or train it again") from error
     except OSError as error:
         raise RayloomError(f"{path}: cannot be read ({error.strerror or error}); check the path") from error
+
+
+def is_model(path: Path) -> bool:
+    """Whatever it is called."""
+    with suppress(OSError, safetensors.SafetensorError):
+        if path.is_file():
+            with safetensors.safe_open(path, "pt") as file:
+                return "rayloom_format" in (file.metadata() or {})
+    return False
 
 
 def read(path: Path) -> Contents:
@@ -66,7 +75,7 @@ def read(path: Path) -> Contents:
 
 
 def expect(tensors: Mapping[str, Tensor], name: str, *shape: int) -> Tensor:
-    """Kernels do not check indices, so every stored tensor passes through here."""
+    """Kernels do not check indices, so every stored tensor that one reads passes through here."""
     if tensors[name].shape != shape:
         raise ValueError(f"{name} has the shape {tuple(tensors[name].shape)} where {shape} belongs")
     return tensors[name]

@@ -5,7 +5,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +15,10 @@ from torch import Tensor
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Vector, clamp, dot, function, zeros_like
 from rayloom.errors import DivergedError, RayloomError
+from rayloom.files import FilePath
 from rayloom.geometry.boxes import Box, Crop, span_within
 from rayloom.geometry.cameras import LENSES, Camera
-from rayloom.geometry.rays import CameraTable, Rays, aim_at_every_pixel, camera_rays
+from rayloom.geometry.rays import CameraTable, Rays, aim_at_every_pixel, camera_rays, depth_per_distance
 from rayloom.geometry.space import Space
 from rayloom.scene import model_file
 from rayloom.scene.normals import normals_of_picture
@@ -207,20 +207,19 @@ class Scene(ABC):
 
     def _add_costly_depth(self, camera: Camera, picture: Picture) -> None:
         rays = camera_rays(camera, self.device, self.space)
-        along = 1 if camera.depth_axis is None else rays.direction @ rays.direction.new_tensor(camera.depth_axis)
+        along = depth_per_distance(camera, rays.direction)
         picture.depth.copy_((self.distances(rays) * along * self.space.radius).where(picture.opacity > 0.5, _NOWHERE))
 
     def _normals_in(self, camera: Camera, depth: Tensor) -> Tensor:
         rays, hit = camera_rays(camera, self.device, self.space), depth.isfinite()
         directions, distances = rays.direction, depth / self.space.radius
-        if camera.depth_axis is not None:
-            distances /= directions @ directions.new_tensor(camera.depth_axis)
+        distances /= depth_per_distance(camera, directions)
         points, shape = rays.origin + distances[:, None] * directions, (camera.height, camera.width, 3)
         if (found := self.normals(points[hit], directions[hit])) is None:
             found = normals_of_picture(points.view(shape), directions.view(shape)).view(-1, 3)[hit]
         return torch.zeros_like(rays.origin).index_put_((hit,), found)
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Writes a model file. One that is already there is replaced, but only by a whole file."""
         model_file.write(Path(path), self.contents())
 

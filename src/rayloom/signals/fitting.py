@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices, graphs
+from rayloom.compute.counters import count_up
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Function, Vector, dot, function, select, to_float, to_int, uniform, vector
 from rayloom.scene.scene import History
@@ -169,11 +170,6 @@ def compare_values(row: int, batch: Batch, values: Buffer, loss: Function, d_val
     batch.errors[row] = dot(select(known, error, 0.0), 1.0) / to_float(len(error))
 
 
-@kernel
-def next_seed(_: int, seed: Buffer) -> None:
-    seed[0] += 1
-
-
 class SignalTrainer:
     """On the CPU, each thread takes a part of the batch from drawing it to its gradients."""
 
@@ -198,7 +194,7 @@ class SignalTrainer:
         return self.rate * min((steps + 1) / _WARM_UP_STEPS, 1) * max(min(1.5 * (1 - progress), 1), _LAST_RATE)
 
     def step(self) -> None:
-        next_seed(1, self._seed)
+        count_up(1, self._seed)
         if self.regressor.recordable:
             graphs.each(range(len(self._passes)), self._learn)
         else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayloom.compute import devices
 from rayloom.compute.mlp.choice import evaluator
-from rayloom.compute.mlp.network import Layer, Network, Output
+from rayloom.compute.mlp.network import Network
 from rayloom.errors import RayloomError
 from rayloom.scene.model_file import expect
 from rayloom.training.optimiser import Parameter, drain
@@ -31,13 +31,6 @@ class Domain(NamedTuple):
     @property
     def dimensions(self) -> int:
         return len(self.extent)
-
-
-def plain_network(inputs: tuple[int, ...], layers: int, width: int, outputs: int) -> Network:
-    first = len(inputs)
-    hidden = [Layer(tuple(range(first)), width), *(Layer((first + n,), width) for n in range(layers - 1))]
-    last = Layer((first + layers - 1,), outputs, relu=False)
-    return Network(inputs, (*hidden, last), (Output(first + layers, outputs),))
 
 
 class Decoder:

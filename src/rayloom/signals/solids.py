@@ -1,7 +1,7 @@
 """A triangle mesh as a solid, even if it has holes, overlapping parts, or faces that are turned the wrong way."""
 
+import igl  # type: ignore[import-untyped]
 import numpy as np
-import point_cloud_utils as pcu  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from scipy import sparse  # type: ignore[import-untyped]
 from scipy.sparse.csgraph import connected_components  # type: ignore[import-untyped]
@@ -36,7 +36,7 @@ def _welded(vertices: Points, faces: Faces) -> Faces:
 
 
 def _winding(vertices: Points, faces: Faces, points: Points) -> Points:
-    return np.abs(np.atleast_1d(pcu.triangle_soup_fast_winding_number(vertices, faces, points)))
+    return np.abs(igl.fast_winding_number(vertices.astype(float), faces.astype(np.int64), points.astype(float)))
 
 
 def _turned(faces: Faces, which: NDArray[np.bool_]) -> Faces:
@@ -175,10 +175,10 @@ class Solid:
 
     def measure(self, points: Points) -> tuple[Points, Points]:
         """Their signed distances, and the nearest points of the skin."""
-        numbers = np.arange(3 * len(self.skin), dtype=np.int32).reshape(-1, 3)
-        distances, faces, weights = pcu.closest_points_on_mesh(points, self.skin.reshape(-1, 3), numbers)
-        nearest = np.einsum("pc,pcx->px", np.nan_to_num(weights, nan=1 / 3), self.skin[faces])
-        return np.where(self.contains(points), -distances, distances), nearest
+        corners, faces = self.skin.reshape(-1, 3).astype(float), np.arange(3 * len(self.skin)).reshape(-1, 3)
+        squares, _, nearest = igl.point_mesh_squared_distance(points.astype(float), corners, faces)
+        distances = np.sqrt(squares, dtype=np.float32)
+        return np.where(self.contains(points), -distances, distances), nearest.astype(np.float32)
 
     def surface_points(self, count: int, random: np.random.Generator) -> Points:
         return _spread(self.skin, count, random)[0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices, graphs
+from rayloom.compute.counters import clear_span
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, absolute, clamp, function, reserve, select, to_float, vector
 from rayloom.geometry.boxes import between, reciprocal
@@ -110,11 +111,6 @@ def step_walks(slot: int, guide: Guide, walks: Walks, shadows: int, answered: Qu
         _walk_on(guide, walks, ray, reached + clamp(value, least, _GUIDE_ERROR * guide.near.cell), waiting)
 
 
-@kernel
-def empty_queue(_: int, span: Buffer) -> None:
-    span[1] = 0
-
-
 class SphereTracer:
     """Two queues take turns. One thread at a time may use it."""
 
@@ -138,7 +134,7 @@ class SphereTracer:
 
     def _two_rounds(self, shadows: int) -> None:
         for bound, answered, waiting in zip(self._passes, self._queues, reversed(self._queues), strict=True):
-            empty_queue(1, waiting.span)
+            clear_span(1, waiting.span)
             bound.forward(answered.span)
             step_walks(answered.span, self.guide, self._walks, shadows, answered, waiting)
 

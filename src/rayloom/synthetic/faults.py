@@ -1,4 +1,4 @@
-"""What goes wrong in real captures, added to a clean one. Its held-out views stay as they are."""
+"""What goes wrong in real captures, added to a clean one."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -11,14 +11,13 @@ from rayloom.captures.capture import Capture
 from rayloom.captures.load import load_capture
 from rayloom.captures.points import write_ply
 from rayloom.files import replacing
+from rayloom.geometry.cameras import Array
 from rayloom.progress import Progress, Status, silent
 from rayloom.synthetic.lighting import Lighting
 from rayloom.synthetic.materials import BANDS, MARBLE, Material
 from rayloom.synthetic.scenes import SyntheticScene, write_views
 from rayloom.synthetic.shapes import Shape, around, sphere
 from rayloom.synthetic.tracer import trace
-
-Array = NDArray[np.float64]
 
 _SKIN = Material(("#7a1030", "#e8592a", "#fbd6a0"), MARBLE, 2.5, gloss=0.3)
 _ARM = Material(("#7a1030", "#e8592a", "#fbd6a0"), BANDS, 2.0, gloss=0.3), Material(("#1c6e8c",), gloss=0.3)

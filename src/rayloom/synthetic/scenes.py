@@ -12,7 +12,7 @@ from PIL import Image
 
 from rayloom.captures.capture import Capture
 from rayloom.captures.load import load_capture
-from rayloom.captures.transforms import write_transforms
+from rayloom.captures.transforms_writer import write_transforms
 from rayloom.errors import RayloomError
 from rayloom.files import replacing
 from rayloom.geometry.cameras import Camera

@@ -26,7 +26,7 @@ from rayloom.compute.language import (
 )
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import valid_pixels
-from rayloom.geometry.rays import camera_rays
+from rayloom.geometry.rays import camera_rays, depth_per_distance
 from rayloom.synthetic.lighting import Light, Lighting, Surface, environment, shade, to_srgb
 from rayloom.synthetic.materials import MaterialTable, albedo
 from rayloom.synthetic.packets import FAR, NOTHING, Packet, fan, first_hits, normal_at, to_local
@@ -83,8 +83,7 @@ def trace(world: World, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np.f
     pixels = _Pixels(centre.origin, centre.direction, right.direction, below.direction, _LATTICE, patches, patch_width)
     trace_pixels(count, world, pixels, rgba, depth)
     depth[depth >= FAR] = torch.nan
-    if camera.depth_axis is not None:
-        depth *= centre.direction @ torch.tensor(camera.depth_axis, dtype=torch.float32)
+    depth *= depth_per_distance(camera, centre.direction)
     picture, depths = rgba.numpy().reshape(*size, 4), depth.numpy().reshape(size)
     if (valid := valid_pixels(camera)) is not None:
         picture[~valid], depths[~valid] = 0, np.nan

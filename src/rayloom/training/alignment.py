@@ -2,13 +2,11 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from rayloom.geometry.cameras import Array
 from rayloom.geometry.rays import CameraTable
 from rayloom.progress import log
 from rayloom.training.evidence import POSE
-
-Array = NDArray[np.float64]
 
 _PRIOR = 0.04  # the pull towards the given pose, beside that of the evidence
 _MEMORY = 0.9

@@ -63,12 +63,13 @@ class Source(NamedTuple):
     has_depth: bool
     depth: Buffer
     depth_unit: float
-    chosen: Buffer  # int32 views, which rays take in turn; with no `choices`, they take any
-    choices: int = 0
+    chosen: Buffer  # int32: the views that rays take, at random or `in_turn`
+    choices: int
+    in_turn: bool = False
 
     def choosing(self, count: int) -> "Source":
         """One whose user fills `chosen`."""
-        return self._replace(chosen=self.chosen.new_zeros(count), choices=count)
+        return self._replace(chosen=self.chosen.new_zeros(count), choices=count, in_turn=True)
 
     @classmethod
     def of(cls, photos: Photos, space: Space) -> "Source":
@@ -88,7 +89,8 @@ class Source(NamedTuple):
             has_depth=len(photos.depth) > 0,
             depth=photos.depth,
             depth_unit=photos.depth_unit / space.radius,
-            chosen=torch.zeros(1, dtype=torch.int32, device=device),
+            chosen=torch.tensor(photos.held, dtype=torch.int32, device=device),
+            choices=len(photos.held),
         )
 
 
@@ -117,9 +119,8 @@ def draw_tile(source: Source, seed: int, view_key: int, key: int, chance: float)
 
     Returns the view, the tile within it, its error, and its weight in an unbiased mean.
     """
-    view = to_int(uniform(seed, -1 - view_key, arange(1)).x * to_float(source.views))
-    if source.choices:
-        view = source.chosen[view_key % source.choices]
+    choice = to_int(uniform(seed, -1 - view_key, arange(1)).x * to_float(source.choices))
+    view = source.chosen[view_key % source.choices if source.in_turn else choice]
     tiles = source.layout.tiles[view]
     candidates = to_int(uniform(seed, key, arange(_CANDIDATES) + OTHER_STREAMS) * (tiles.x * tiles.y))
     errors = source.errors[candidates + source.layout.first_tile[view]] + _LEAST_ERROR

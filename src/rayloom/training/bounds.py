@@ -212,9 +212,10 @@ class Bounds:
         views = torch.randint(len(photos.cameras), (_WITNESSES,), generator=generator).to(photos.device)
         pixels = torch.rand(_WITNESSES, 2, generator=generator).to(photos.device) * photos.layout.size[views]
         picks = torch.cat([views[:, None], pixels], 1).int()
-        shown = torch.empty(_WITNESSES, dtype=torch.uint8, device=photos.device)
-        check_picks(_WITNESSES, photos.layout, photos.pixels, photos.backdrop, picks, shown)
-        return picks[shown.bool()]
+        picks = picks[torch.isin(views, views.new_tensor(photos.held))]
+        shown = torch.empty(len(picks), dtype=torch.uint8, device=photos.device)
+        check_picks(len(picks), photos.layout, photos.pixels, photos.backdrop, picks, shown)
+        return photos.team.joined(picks[shown.bool()])
 
 
 def pixels_across(space: Space, cameras: Sequence[Camera]) -> float:

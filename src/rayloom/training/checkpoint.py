@@ -1,7 +1,6 @@
 """A checkpoint is a model file with the rest of the training state added. It lies beside the model."""
 
 import dataclasses
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from rayloom.training.photos import Photos
 from rayloom.training.stages import Budget, Job
 
 _TEACHER = "teacher."
-_FINGERPRINT_STRIDE = 1009  # a prime, so that it visits every column
+_OF_PHOTOGRAPHS = {"trainer.errors", "trainer.misses"}  # which only the process that holds a photograph knows
 
 
 class Course(NamedTuple):
@@ -37,17 +36,18 @@ def checkpoint_path(model: Path) -> Path:
     return model.parent / f"{model.name}.checkpoint"
 
 
-def _fingerprint(photos: Photos) -> int:
-    return zlib.crc32(photos.pixels[::_FINGERPRINT_STRIDE].cpu().numpy().tobytes())
-
-
 def write_checkpoint(path: Path, loop: Loop, job: Job, course: Course, views: Sequence[View]) -> None:
+    """All processes call this, and the leader writes. Any number of them can resume from it."""
     scene, state = loop.scene.contents(), loop.state()
+    for name in sorted(_OF_PHOTOGRAPHS & state.tensors.keys()):
+        state.tensors[name] = job.photos.merged(state.tensors[name])
+    if not job.team.leads:
+        return
     plan: dict[str, Any] = {
         "budget": dataclasses.asdict(job.budget),
         "seed": job.seed,
         "views": [view.name for view in views],
-        "fingerprint": _fingerprint(job.photos),
+        "fingerprint": job.photos.fingerprint,
     }
     if course.own_teacher:
         plan |= {"whole_budget": dataclasses.asdict(course.budget), "pupil": course.pupil}
@@ -89,7 +89,7 @@ class Checkpoint:
         return views
 
     def restore(self, loop: Loop, photos: Photos) -> None:
-        if _fingerprint(photos) != self._state["fingerprint"]:
+        if photos.fingerprint != self._state["fingerprint"]:
             raise self._other_capture()
         with model_file.understanding(self.path):
             loop.restore(self._state, self.contents.tensors)

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayloom.compute.counters import new_span
+from rayloom.compute.team import SOLO, Team
 from rayloom.scene.model_file import expect
 from rayloom.scene.scene import Adjustments
 from rayloom.training.alignment import Alignment
 from rayloom.training.batches import Source
 from rayloom.training.evidence import POSE, Evidence
 from rayloom.training.exposures import Exposures
-from rayloom.volume.tracer import new_span
 
 _MOST_RAYS = 4096  # of a batch; on a GPU, more would only queue for the same few sums
 _MOST_REACH = 16
@@ -25,11 +26,12 @@ _FIRST_EXPOSURE, _FIRST_POSE = 192, 256  # steps; the fog before them says nothi
 class Corrections:
     """Changes `source.gains` and `source.cameras` in place. A setting of zero leaves either as it is."""
 
-    def __init__(self, source: Source, *, exposure: float, poses: float) -> None:
+    def __init__(self, source: Source, *, exposure: float, poses: float, team: Team = SOLO) -> None:
         self.exposures, self.alignment = Exposures(source.gains, exposure), Alignment(source.cameras, poses)
         self._unused, self._unused_rays = np.zeros((source.views, POSE + 1, 8)), np.zeros(1)
         self._span, self._reach = new_span(source.gains.device), source.gains.new_zeros(1, dtype=torch.int32)
         self._parts: list[Tensor] = []
+        self._team, self._new_rays = team, 0.0
 
     @property
     def found(self) -> Adjustments:
@@ -56,14 +58,15 @@ class Corrections:
         if alignment.shaky:
             blur = max(blur, 1) * max(_FIRST_WIDENING * (1 - 1.5 * progress), 1)
         self._reach.fill_(min(max(round(blur), 1), _MOST_REACH) if alignment.rate else 0)
-        self._unused_rays += rays * repeats * len(self._parts) / len(self._unused)
+        self._new_rays = rays * repeats * len(self._parts) / len(self._unused)
 
     def update(self, steps: int, pace: float) -> None:
         """Takes in the last burst's evidence, and acts once there is enough."""
         if not (self.exposures.least_drift or self.alignment.rate):
             return
+        self._unused += self._team.combine(torch.stack(self._parts).sum(0)).cpu().numpy().reshape(self._unused.shape)
+        self._unused_rays += self._team.numbers(self._new_rays)
         for part in self._parts:
-            self._unused += part.cpu().numpy().reshape(self._unused.shape)
             part.zero_()
         if self._unused_rays < _RAYS:
             return

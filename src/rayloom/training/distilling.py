@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import graphs
+from rayloom.compute.counters import count_up
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import (
     Buffer,
@@ -78,11 +79,6 @@ def compare_probes(
     errors[sample] = excess * excess + opacity * dot(tint, tint) / 3.0
 
 
-@kernel
-def next_seed(_: int, seed: Buffer) -> None:
-    seed[0] += 1
-
-
 class Distiller:
     """Each step takes `batch` points in the `occupied` cells (boxes, x, y, z), and compares opacities over `length`."""
 
@@ -101,12 +97,8 @@ class Distiller:
         rate: float,
     ) -> None:
         device, cells, cameras = occupied.device, occupied.flatten().nonzero().view(-1), job.photos.cameras
-        self.pupil, self.rate, self.seed, self.recordable = (
-            pupil,
-            rate,
-            job.seed,
-            pupil.recordable and teacher.recordable,
-        )
+        self.pupil, self.rate, self._stream = pupil, rate, job.stream
+        self.recordable, batch = pupil.recordable and teacher.recordable, job.team.share(batch)
         self.parameters: Sequence[Parameter] = pupil.parameters
         self._places = _Places(
             cells=cells,
@@ -128,12 +120,12 @@ class Distiller:
         torch.arange(batch, out=self._gradients.sample)
 
     def plan(self, progress: float, steps: int) -> float:
-        self._places.seed.fill_((self.seed * 0x2545F491 + steps) % 2**30)
+        self._places.seed.fill_((self._stream + steps) % 2**30)
         return self.rate * decayed(progress)
 
     def step(self) -> None:
         count, gradients = len(self._errors), self._gradients
-        next_seed(1, self._places.seed)
+        count_up(1, self._places.seed)
         draw_probes(count, count, self._places, self._rays, self._samples)
         self._teacher.shade(gradients.span)
         self._shader.shade(gradients.span)

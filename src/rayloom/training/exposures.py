@@ -2,10 +2,9 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Array = NDArray[np.float64]
+from rayloom.geometry.cameras import Array
 
 _RATE, _LONGEST_STEP = 0.5, 0.5
 _PRIOR = 0.005  # the pull towards a gain of one, beside that of the evidence

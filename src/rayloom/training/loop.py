@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from rayloom.compute import devices, graphs
+from rayloom.compute.team import SOLO, Team
 from rayloom.errors import DivergedError
 from rayloom.progress import Progress, Status
 from rayloom.scene import model_file
@@ -88,10 +89,15 @@ def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Loop:
-    """Trains a scene through its stages. Building it compiles the current stage, outside the budget."""
+    """Trains a scene through its stages. Building it compiles the current stage, outside the budget.
 
-    def __init__(self, scene: Scene, stages: Sequence[Stage], budget: Budget, stage: int = 0) -> None:
-        self.scene, self.stages, self.budget = scene, stages, budget
+    In a team, each process has a whole copy of the scene. They sum their gradients, and agree on the clock.
+    """
+
+    def __init__(
+        self, scene: Scene, stages: Sequence[Stage], budget: Budget, stage: int = 0, team: Team = SOLO
+    ) -> None:
+        self.scene, self.stages, self.budget, self.team = scene, stages, budget, team
         shares = [0.0, *itertools.accumulate(each.share for each in stages)]
         self._marks = [share / shares[-1] for share in shares]
         self._start(stage)
@@ -100,24 +106,42 @@ class Loop:
         self.stage, self.health = stage, Health(must_gain=not self.stages[stage].refines)
         self.trainer: Trainer = self.stages[stage].start()
         self.optimiser = Optimiser(self.trainer.parameters)
-        self._repeat = graphs.repeater(self._step, record=self.trainer.recordable)
+        self._repeat = self._steps_together() if self.team.size > 1 else self._repeater(self._step)
         self._step_seconds: float | None = None
         devices.wait(self.scene.device)
 
+    def _repeater(self, launch: Callable[[], None]) -> Callable[[int], None]:
+        return graphs.repeater(launch, record=self.trainer.recordable)
+
     def _step(self) -> None:
         self.trainer.step()
+        self._update()
+
+    def _update(self) -> None:
         self.optimiser.step()
         self.trainer.after_update()
+
+    def _steps_together(self) -> Callable[[int], None]:
+        learn, update = self._repeater(self.trainer.step), self._repeater(self._update)
+
+        def repeat(times: int) -> None:
+            for _ in range(times):
+                learn(1)
+                self.optimiser.exchange(self.team)
+                update(1)
+
+        return repeat
 
     def run(
         self, stop: threading.Event, checkpoint: Callable[[], None], progress: Progress, watch: Watch | None = None
     ) -> None:
         """Returns when the budget is spent, or soon after `stop` is set. `watch` runs between bursts, off the clock."""
         history, checkpoint_due = self.scene.history, 0.0
-        while (spent := self.budget.spent(history)) < 1 and not stop.is_set():
+        while (spent := self.budget.spent(history)) < 1 and not any(self.team.numbers(stop.is_set())):
             if spent >= self._marks[self.stage + 1]:
                 self._start(self.stage + 1)
-            if (began := time.perf_counter()) >= checkpoint_due:
+            began = time.perf_counter()
+            if any(self.team.numbers(self.team.leads and began >= checkpoint_due)):
                 checkpoint()
                 ended = time.perf_counter()
                 checkpoint_due = ended + max(_CHECKPOINT_SECONDS, (ended - began) / _CHECKPOINT_SHARE)
@@ -147,10 +171,11 @@ class Loop:
         progress = (spent - first) / (end - first)
         self.optimiser.set_rate(self.trainer.plan(progress, history.steps))
         self._repeat(steps)
-        self.health.note(self.trainer.review(), steps, progress)
+        self.health.note(self.team.numbers(self.trainer.review(), how="mean")[0], steps, progress)
         devices.wait(self.scene.device)
         # The first burst pays for whatever compiles or loads on first use.
         seconds = 0.0 if self._step_seconds is None else time.perf_counter() - began
+        (seconds,) = self.team.numbers(seconds, how="max")
         history.steps, history.seconds = history.steps + steps, history.seconds + seconds
         self._step_seconds = seconds / steps
 

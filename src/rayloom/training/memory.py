@@ -7,6 +7,7 @@ import torch
 
 from rayloom.captures.capture import View
 from rayloom.compute import devices
+from rayloom.compute.team import SOLO, Team
 from rayloom.progress import log
 
 _MOST_BYTES = {"cpu": 4 * 10**9, "cuda": 8 * 10**9}  # the latter keeps a pixel's index within 32 bits
@@ -31,10 +32,10 @@ def downscale_to_fit(views: Sequence[View], budget: int) -> int:
     return next(factor for factor in itertools.count(least) if photo_bytes(views, factor) <= budget)
 
 
-def fitted(views: Sequence[View], device: torch.device) -> Sequence[View]:
+def fitted(views: Sequence[View], device: torch.device, team: Team = SOLO) -> Sequence[View]:
     """The views, reduced if they would not fit in the device's budget. No pixel is read."""
-    budget = photo_budget(device)
-    if (factor := downscale_to_fit(views, budget)) == 1:
+    budget = photo_budget(device) * (team.size if devices.is_gpu(device) else team.machines)
+    if (factor := int(team.numbers(downscale_to_fit(views, budget), how="max")[0])) == 1:
         return views
     log.warning(
         "the photographs would take %.1f GB, so each side is divided by %d to fit in %.1f GB",

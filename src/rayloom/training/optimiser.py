@@ -11,6 +11,7 @@ from rayloom.compute import devices
 from rayloom.compute.emitter import LARGEST_HALF
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, bit_mask, clamp, group_sums, lowest_bit, spread, sqrt, to_float
+from rayloom.compute.team import Team
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.99, 1e-20
 _MARKS_AT_ONCE = 64
@@ -124,6 +125,20 @@ class Optimiser:
 
     def set_rate(self, rate: float) -> None:
         self.clock.rate.fill_(rate)
+
+    def exchange(self, team: Team) -> None:
+        """Sums the gradients of all processes. Of a table that is too large to sweep, only the touched rows travel."""
+        plain = [each.gradient for each in self.parameters if each.touched is None and not each.is_table]
+        if plain:  # one message, since each has a cost of its own
+            sums = team.combine(torch.cat([gradient.flatten() for gradient in plain]))
+            for gradient, part in zip(plain, sums.split([each.numel() for each in plain]), strict=True):
+                gradient.copy_(part.view_as(gradient))
+        for parameter in self.parameters:
+            if parameter.touched is not None:
+                rows = team.combine(parameter.touched, "max").nonzero().view(-1)
+                parameter.gradient[rows] = team.combine(parameter.gradient[rows])
+            elif parameter.is_table:
+                team.combine(parameter.gradient)
 
     def step(self) -> None:
         tick(1, self.clock)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices, graphs
+from rayloom.compute.counters import count_up
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, arange, dot, exp, function, sqrt, to_float, to_int, uniform, vector
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
-from rayloom.geometry.rays import CameraTable, Rays, aim, camera_rays
-from rayloom.training.distilling import next_seed
+from rayloom.geometry.rays import CameraTable, Rays, aim, camera_rays, depth_per_distance
 from rayloom.training.optimiser import Parameter, drain
 from rayloom.training.photos import Layout, pixel_index
 from rayloom.training.stages import Job, warmed
@@ -38,18 +38,19 @@ class DepthMaps(NamedTuple):
 
 def _distance_maps(job: Job, most_pixels: int) -> list[tuple[Camera, Tensor]]:
     photos, maps = job.photos, []
-    factor = max(math.sqrt(len(photos.pixels) / most_pixels), 1)
-    for full, first in zip(photos.cameras, photos.layout.first_pixel.tolist(), strict=True):
+    factor = max(math.sqrt(photos.pixel_count / most_pixels), 1)
+    depths = {} if job.teacher else photos.by_picture(photos.depth)
+    for view in photos.held:
+        full = photos.cameras[view]
         camera = full.downscaled(min(factor, full.width, full.height))
         rays = camera_rays(camera, photos.device, job.space)
         if job.teacher:
             distances = job.teacher.trace(rays).distance.nan_to_num(0)
         else:
-            depth = photos.depth[first : first + full.width * full.height].view(1, 1, full.height, full.width).float()
+            depth = depths[view][None, None].float()
             depth = torch.nn.functional.interpolate(depth, (camera.height, camera.width), mode="nearest-exact")
             distances = depth.flatten() * (photos.depth_unit / job.space.radius)
-            if camera.depth_axis is not None:
-                distances /= rays.direction @ distances.new_tensor(camera.depth_axis)
+            distances /= depth_per_distance(camera, rays.direction)
         maps.append((camera, distances))
     return maps
 
@@ -75,7 +76,7 @@ def view_cell(job: Job) -> Tensor:
     for camera, distances in _distance_maps(job, _SKETCH_PIXELS):
         rays = camera_rays(camera, job.photos.device, job.space)
         found.append([column[distances > 0] for column in (rays.origin, rays.direction, distances)])
-    origins, directions, distances = map(torch.cat, zip(*found, strict=True))
+    origins, directions, distances = (job.team.joined(torch.cat(each)) for each in zip(*found, strict=True))
     if not len(distances):
         raise RayloomError("the teacher shows no surface for the oracle to learn; train for longer")
     around = origins + distances[:, None] * directions if job.space.boxes == 1 else origins
@@ -147,8 +148,9 @@ class OracleTrainer:
     burst = 16
     figures: Mapping[str, float] = MappingProxyType({})
 
-    def __init__(self, oracle: Oracle, maps: DepthMaps, *, rays: int, rate: float, seed: int) -> None:
-        self.oracle, self.maps, self.rate, self.seed = oracle, maps, rate, seed
+    def __init__(self, oracle: Oracle, job: Job, *, rays: int, rate: float) -> None:
+        self.oracle, self.maps, self.rate, self._stream = oracle, depth_maps(job), rate, job.stream
+        rays = job.team.share(rays)
         self.recordable, device = oracle.network.recordable, oracle.weights.device
         self.parameters: Sequence[Parameter] = [Parameter(oracle.weights, torch.zeros_like(oracle.weights))]
         size = math.ceil(rays / (devices.workers(device) if self.recordable else 1))
@@ -162,7 +164,7 @@ class OracleTrainer:
         return _Part(first, consultation, marks, weights.new_zeros(size), torch.zeros_like(weights))
 
     def plan(self, progress: float, steps: int) -> float:
-        self._seed.fill_((self.seed * 0x2545F491 + steps) % 2**30)
+        self._seed.fill_((self._stream + steps) % 2**30)
         return self.rate * warmed(progress)
 
     def _learn(self, part: _Part) -> None:
@@ -173,7 +175,7 @@ class OracleTrainer:
         self.oracle.network.backward(count, None, asked.inputs, (asked.logits,), (None, None), part.d_weights)
 
     def step(self) -> None:
-        next_seed(1, self._seed)
+        count_up(1, self._seed)
         if self.recordable:
             graphs.each(self._parts, self._learn)
         else:

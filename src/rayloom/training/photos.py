@@ -1,7 +1,8 @@
 """The training photographs, on the device."""
 
 import itertools
-from collections.abc import Sequence
+import zlib
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from rayloom.captures.family import by_member, fingerprint
 from rayloom.compute import devices, threads
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, absolute, function, largest, minimum, vector
+from rayloom.compute.team import SOLO, Team
 from rayloom.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.progress import Progress, Status, log, silent
@@ -21,6 +23,7 @@ TILE = 8  # pixels are grouped in squares of this side
 IGNORED = 1  # the alpha of a pixel that is masked
 
 _MASKED = 2
+_FINGERPRINT_STRIDE = 1009  # a prime, so that it visits every column
 _FARTHEST = 1e4  # times the typical depth; renderers write such values for the sky
 _TRANSPARENT_SHARE, _ALPHA_STRIDE = 0.01, 101
 _CLEAR_SIDE, _MOVING_EDGE = 0.1, 0.02  # a cropped object leaves some of each side clear, and not always the same part
@@ -51,10 +54,12 @@ class Layout(NamedTuple):
     first_tile: Buffer
 
     @classmethod
-    def of(cls, cameras: Sequence[Camera], device: torch.device) -> "Layout":
+    def of(cls, cameras: Sequence[Camera], device: torch.device, held: Sequence[int] | None = None) -> "Layout":
+        """If only some photographs are `held`, the others have tiles but no pixels."""
         size = torch.tensor([(camera.width, camera.height) for camera in cameras])
         tiles = (size + TILE - 1) // TILE
-        starts = (counts.cumsum(0) - counts for counts in (size.prod(1), tiles.prod(1)))
+        pixels = size.prod(1) * (1 if held is None else torch.tensor(held).bincount(minlength=len(cameras)))
+        starts = (counts.cumsum(0) - counts for counts in (pixels, tiles.prod(1)))
         return cls(*(column.to(device) for column in (size.int(), tiles.int(), *starts)))
 
 
@@ -110,19 +115,31 @@ def _border(image: Tensor) -> Tensor:
     return torch.stack([side[torch.arange(1, 32, 2, device=side.device) * len(side) // 32] for side in sides])
 
 
-def _masks_outline_a_subject(pictures: Sequence[Tensor]) -> bool:
+def _masks_outline_a_subject(pictures: Collection[Tensor], team: Team) -> bool:
     """Rather than a lens's circle or a frame, which stay the same. Merely ignored, its surroundings would be fog."""
     around = torch.stack([(_border(picture)[..., 3] == IGNORED).float().mean() for picture in pictures])
     shares = torch.stack([(picture[::4, ::4, 3] == IGNORED).float().mean() for picture in pictures])
+    around, shares = team.joined(around), team.joined(shares)
     return bool(around.mean() > _MASKED_BORDER and shares.min() > _CLEAR_TILES and shares.std(correction=0) > _CHANGING)
+
+
+def _share_of(views: int, members: Sequence[Member], team: Team) -> list[int]:
+    """A family is shared out by whole members."""
+    units = [member.views for member in members] or [range(view, view + 1) for view in range(views)]
+    if len(units) < team.size:
+        raise RayloomError(f"{team.size} processes cannot share {len(units)} photographs or captures; start fewer")
+    return [view for unit in units[team.rank :: team.size] for view in unit]
 
 
 class Photos:
     """All photographs in one buffer, so that a step costs the same however many there are.
 
+    In a `team`, each process knows all cameras and tiles, but has pixels only of the views that it has `held`.
+
     Attributes:
         pixels: (pixels, 4) uint8, sRGB with straight alpha, which is `IGNORED` under a mask.
-        pictures: the same, as (height, width, 4) for each photograph.
+        pictures: the same, as (height, width, 4) for each held view.
+        pixel_count, fingerprint: of all photographs, wherever they are held.
         depth: (pixels,) in multiples of `depth_unit`, and zero where unknown; empty if no view has any.
         backdrop: (1, 4) uint8, the plain colour behind an object; all zero if it is transparent, or there is none.
         covered: (tiles,) bool, whether a tile may show anything but that.
@@ -133,39 +150,66 @@ class Photos:
         is_object: whether they show a thing with nothing around it.
     """
 
-    def __init__(self, views: Sequence[View], device: torch.device, progress: Progress = silent) -> None:
-        self.cameras, self.device = [view.camera for view in views], device
-        self.layout, pixel_counts = Layout.of(self.cameras, device), [c.width * c.height for c in self.cameras]
-        self.moving = len({camera.time for camera in self.cameras}) > 1
-        self.members = _members(views)
+    def __init__(
+        self, views: Sequence[View], device: torch.device, progress: Progress = silent, team: Team = SOLO
+    ) -> None:
+        self.cameras, self.device, self.team = [view.camera for view in views], device, team
+        self.moving, self.members = len({camera.time for camera in self.cameras}) > 1, _members(views)
+        self.held = _share_of(len(views), self.members, team)
+        self.layout = Layout.of(self.cameras, device, self.held)
+        self.pixel_count = sum(camera.width * camera.height for camera in self.cameras)
         self.tile_shapes: list[list[int]] = self.layout.tiles.flip(1).tolist()
-        self.pixels = torch.empty(sum(pixel_counts), 4, dtype=torch.uint8, device=device)
-
-        has_depth = any(view.has_depth for view in views)
-        self.depth = torch.zeros(len(self.pixels) * has_depth, dtype=devices.compact_float(device), device=device)
+        count = sum(self.cameras[view].width * self.cameras[view].height for view in self.held)
+        self.pixels = torch.empty(count, 4, dtype=torch.uint8, device=device)
+        self.pictures, has_depth = self.by_picture(self.pixels), any(view.has_depth for view in views)
+        self.depth = torch.zeros(count * has_depth, dtype=devices.compact_float(device), device=device)
         self.depth_unit = _typical_depth(views)
-
-        def load(view: View, first: int, count: int) -> None:
-            self.pixels[first : first + count] = _read(view)
-            if (depth := view.read_depth()) is not None:
-                known = np.where(depth < _FARTHEST * self.depth_unit, depth / self.depth_unit, 0)
-                self.depth[first : first + count] = torch.from_numpy(known).flatten()
-
-        images = self.pixels.split(pixel_counts)
-        loaded = threads.pool().map(load, views, self.layout.first_pixel.tolist(), map(len, images))
-        for done, _ in enumerate(loaded, 1):
-            progress(Status("loading", done / len(views), f"{done} images"))
-        self.pictures = pictures = [
-            image.view(c.height, c.width, 4) for image, c in zip(images, self.cameras, strict=True)
-        ]
-        if all(view.masks for view in views) and _masks_outline_a_subject(pictures):
+        self.fingerprint = int(team.numbers(self._load(views, progress))[0])
+        if all(view.masks for view in views) and _masks_outline_a_subject(self.pictures.values(), team):
             log.warning("every mask outlines a subject, so what lies around it is taken to be empty")
-            for image in images:
-                image[:, 3].masked_fill_(image[:, 3] == IGNORED, 0)
-        borders = [_border(picture) for picture in pictures]
+            for picture in self.pictures.values():
+                picture[..., 3].masked_fill_(picture[..., 3] == IGNORED, 0)
         alpha = self.pixels[::_ALPHA_STRIDE, 3]
-        self.transparent = bool(((alpha < 128) & (alpha != IGNORED)).float().mean() > _TRANSPARENT_SHARE)
-        self.is_object = self._find_object(torch.stack(borders).int())
+        self.transparent = self.mean((alpha < 128) & (alpha != IGNORED)) > _TRANSPARENT_SHARE
+        self.is_object = self._find_object(team.joined(self._borders().int()))
+
+    def _load(self, views: Sequence[View], progress: Progress) -> int:
+        """Returns the sum of their checksums."""
+        depths, checksums = self.by_picture(self.depth) if len(self.depth) else {}, 0
+
+        def load(view: int) -> int:
+            self.pictures[view].view(-1, 4).copy_(pixels := _read(views[view]))
+            if (depth := views[view].read_depth()) is not None:
+                known = np.where(depth < _FARTHEST * self.depth_unit, depth / self.depth_unit, 0)
+                depths[view].copy_(torch.from_numpy(known))
+            return zlib.crc32(pixels.numpy()[::_FINGERPRINT_STRIDE].tobytes(), view)
+
+        for done, checksum in enumerate(threads.pool().map(load, self.held), 1):
+            checksums += checksum
+            progress(Status("loading", done / len(self.held), f"{done} images"))
+        return checksums
+
+    def by_picture(self, values: Tensor) -> dict[int, Tensor]:
+        """Values for the held pixels, as (height, width, ...) for each held view."""
+        shapes = [(self.cameras[view].height, self.cameras[view].width) for view in self.held]
+        parts = values.split([height * width for height, width in shapes])
+        return {view: part.unflatten(0, shape) for view, part, shape in zip(self.held, parts, shapes, strict=True)}
+
+    def mean(self, marks: Tensor) -> float:
+        """The share that is true, over the whole team."""
+        true, count = self.team.numbers(int(marks.count_nonzero()), marks.numel())
+        return true / max(count, 1)
+
+    def merged(self, values: Tensor) -> Tensor:
+        """Of values for all tiles, or of as many for each view: those of whichever process holds the view."""
+        if self.team.size == 1:
+            return values
+        held = torch.tensor(self.held, device=self.device).bincount(minlength=len(self.cameras))
+        counts = self.layout.tiles.prod(1) if len(values) == len(self.covered) else len(values) // len(held)
+        return self.team.combine(values * held.repeat_interleave(counts).to(values.dtype))
+
+    def _borders(self) -> Tensor:
+        return torch.stack([_border(picture) for picture in self.pictures.values()])
 
     @property
     def varies(self) -> bool:
@@ -175,10 +219,7 @@ class Photos:
     def put_before(self, backdrop: Tensor) -> None:
         """Shows a few pictures' object before another `backdrop`, whether it was cut out, masked or on a plain one."""
         backdrop, colour, alpha = backdrop.to(self.device), self.pixels[:, :3], self.pixels[:, 3]
-        if (
-            torch.stack([_border(picture)[..., 3] == IGNORED for picture in self.pictures]).float().mean()
-            > _CLEAR_BORDER
-        ):
+        if self.mean(self._borders()[..., 3] == IGNORED) > _CLEAR_BORDER:
             alpha.masked_fill_(alpha == IGNORED, 0)
         elif self.backdrop.any() and (self.backdrop.int() - backdrop.int()).abs().max() > _PLAIN:
             alpha.masked_fill_((self.pixels.int() - self.backdrop.int()).abs().amax(1) <= _PLAIN, 0)
@@ -204,9 +245,10 @@ class Photos:
         """Returns the share of tiles that are empty."""
         counts = [rows * columns for rows, columns in self.tile_shapes]
         self.backdrop = backdrop.byte()
-        contents = torch.empty(sum(counts), dtype=torch.uint8, device=self.device)
-        for view, count in enumerate(counts):
-            find_coverage(count, self.layout, view, self.pixels, self.backdrop, contents)
+        contents = torch.zeros(sum(counts), dtype=torch.uint8, device=self.device)
+        for view in self.held:
+            find_coverage(counts[view], self.layout, view, self.pixels, self.backdrop, contents)
+        self.team.combine(contents, "max")
         self.covered, self.masked = contents > 0, contents == _MASKED
         return 1 - int(self.covered.count_nonzero()) / sum(counts)
 

@@ -55,19 +55,20 @@ class Prior(Scene):
 
 
 class Lottery:
-    """Draws members, and views of them. It works on the host, and repeats itself for the same step."""
+    """Draws this process's members, and views of them. It works on the host, and repeats itself for the same step."""
 
     def __init__(self, job: Job) -> None:
         spans = [member.views for member in job.photos.members] or [range(len(job.photos.cameras))]
         self._firsts, self._counts = torch.tensor([(span.start, len(span)) for span in spans]).T
-        self._seed, self._generator = job.seed, torch.Generator()
+        self._own = torch.arange(len(spans))[job.team.rank :: job.team.size]
+        self._seed, self._generator = job.stream % 2**32, torch.Generator()
 
     def begin(self, step: int) -> None:
-        self._generator.manual_seed(self._seed * 2**30 + step)
+        self._generator.manual_seed(self._seed + step)
 
     def members(self, count: int) -> Tensor:
         """All differ, unless there are too few."""
-        order = torch.randperm(len(self._counts), generator=self._generator)
+        order = self._own[torch.randperm(len(self._own), generator=self._generator)]
         return order[torch.arange(count) % len(order)]
 
     def views(self, members: Tensor, each: int) -> Tensor:

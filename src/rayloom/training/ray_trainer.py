@@ -71,15 +71,16 @@ class RayTrainer:
     ) -> None:
         sampler: TracingSampler = scene.sampler
         self.sampler, self.seed, self.recordable, device = sampler, job.seed, sampler.recordable, sampler.device
+        self.team, self._stream = job.team, job.stream
         self._settings, self.source = settings, Source.of(job.photos, job.space)
-        self.corrections = Corrections(self.source, exposure=settings.exposure, poses=settings.poses)
+        self.corrections = Corrections(self.source, exposure=settings.exposure, poses=settings.poses, team=job.team)
         if job.corrections is not None:
             self.corrections.adopt(job.corrections)
         scene.history.corrections = self.corrections.found
-        shards = self.fewest_shards
+        shards, self._batch = self.fewest_shards, job.team.share(settings.batch)
         if self.recordable and devices.workers(device) > 1:  # two each, so that no thread waits long for another
-            shards = max(shards, min(2 * devices.workers(device), settings.batch // _SMALLEST_SHARD))
-        room = max(2 * settings.batch // shards, _SMALLEST_ROOM)
+            shards = max(shards, min(2 * devices.workers(device), self._batch // _SMALLEST_SHARD))
+        room = max(2 * self._batch // shards, _SMALLEST_ROOM)
         self.shards = [Shard(sampler, unpruned, room, self.corrections.new_evidence()) for _ in range(shards)]
         self.fields: list[Any] = list(dict.fromkeys(tracer.field for tracer in self.shards[0].tracer.passes))
         self.parameters: Sequence[Parameter] = [each for field in self.fields for each in field.parameters]
@@ -91,6 +92,7 @@ class RayTrainer:
             near=torch.full((1,), settings.damping, device=device),
         )
         self.samples_per_ray, self.rays, self.counts = 64.0, 0, [0.0]
+        self.all_rays = 0.0  # of a step, in all shards of all processes
         self._pace, self._steps, self._pixels_across = 1.0, 0, pixels_across(job.space, job.photos.cameras)
         self._farthest = _FARTHEST_SUBJECT_AHEAD if job.space.kind == "forward-facing" else _FARTHEST_SUBJECT
 
@@ -102,15 +104,16 @@ class RayTrainer:
     def plan(self, progress: float, steps: int) -> float:
         settings, shards = self._settings, len(self.shards)
         self._pace, self._steps = self.schedule(progress), steps
-        samples = settings.batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / shards
+        samples = self._batch * (_FIRST_BATCH_SHARE + (1 - _FIRST_BATCH_SHARE) * progress) / shards
         if steps == 0:  # its error is what training must beat, which a few rays would measure badly
             samples = max(samples, min(_MEASURING_RAYS / shards * self.samples_per_ray, _SMALLEST_ROOM / 2))
-        most = min(-(-settings.most_rays // shards), len(self.shards[0].targets.tile))
+        most = min(-(-self.team.share(settings.most_rays) // shards), len(self.shards[0].targets.tile))
         self.rays = min(math.ceil(samples / max(self.samples_per_ray, 2)), most)
+        (self.all_rays,) = self.team.numbers(self.rays * shards)
         self.corrections.watch(self.rays, self.burst, self._pixels_across * self.sampler.spacing / 2, progress)
         for index, shard in enumerate(self.shards):
             shard.tracer.ray_span[1:].fill_(self.rays)
-            shard.seed.fill_((self.seed * 0x2545F491 + steps * shards + index) % 2**31)
+            shard.seed.fill_((self._stream + steps * shards + index) % 2**31)
         warmth = min(1, steps / _DISTORTION_WARM_UP_STEPS, progress / _DISTORTION_WARM_UP_SHARE)
         self.source.regularisers[0, 0].fill_(settings.distortion * warmth * (1 - progress / 2))
         self.source.regularisers[0, 1].fill_(settings.depth)
@@ -151,9 +154,11 @@ class RayTrainer:
             field.after_update()
 
     def review(self) -> float:
-        weight, error, *counts = torch.stack([shard.figures(self.rays) for shard in self.shards]).sum(0).tolist()
+        sums = torch.stack([shard.figures(self.rays) for shard in self.shards]).sum(0)
+        weight, error, *counts = self.team.combine(sums).tolist()
+        self.team.combine(self.shaping.hits, "max")
         wanted, kept = counts[::2], sum(counts[1::2])
-        self.counts = [count / (self.rays * len(self.shards)) for count in wanted]
+        self.counts = [count / self.all_rays for count in wanted]
         self.samples_per_ray = max(sum(self.counts), self.samples_per_ray / 2)
         self.shaping.worth.mul_(min(max(kept / max(sum(wanted), 1) / self.kept_share, 0.5), 2)).clamp_(1e-4, 1e2)
         error /= max(weight, 1e-9)

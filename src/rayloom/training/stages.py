@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rayloom.compute import devices
+from rayloom.compute.team import Team
 from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
 from rayloom.scene.scene import Adjustments, History, Scene
@@ -88,11 +89,24 @@ class Job(NamedTuple):
         return self.teacher
 
     @property
+    def team(self) -> Team:
+        return self.photos.team
+
+    @property
+    def stream(self) -> int:
+        """Where this process's random rays begin; `seed` is for what all processes must draw alike."""
+        return self.seed * 0x2545F491 + self.team.rank * 0x3C6EF372
+
+    @property
+    def sample_rate(self) -> float:
+        return devices.sample_rate(self.photos.device) * self.team.size
+
+    @property
     def effort(self) -> float:
-        """The work that the budget allows on this device; 1 is two minutes on two cores."""
+        """The work that the budget allows on its devices; 1 is two minutes on two cores."""
         device = self.photos.device
         steps = (self.budget.steps or 0) * (_GPU_STEP_SAMPLES if devices.is_gpu(device) else _CPU_STEP_SAMPLES)
-        return (steps + (self.budget.seconds or 0) * devices.sample_rate(device)) / _USUAL_SAMPLES
+        return (steps + (self.budget.seconds or 0) * self.sample_rate) / _USUAL_SAMPLES
 
 
 class Trainer(Protocol):

@@ -8,7 +8,7 @@ from torch import Tensor
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, absolute, largest
 from rayloom.errors import RayloomError
-from rayloom.geometry.rays import camera_rays
+from rayloom.geometry.rays import camera_rays, depth_per_distance
 from rayloom.training.stages import Job
 from rayloom.volume.marching import cell_at
 from rayloom.volume.occupancy import Grid, Occupancy, grown, outside_smaller_boxes
@@ -29,7 +29,7 @@ def has_surfaces(job: Job) -> bool:
     if job.surface is not None or not len(photos.depth):
         return job.surface is not None
     shown = photos.pixels[::_PIXEL_STRIDE, 3] > 127
-    return bool((photos.depth[::_PIXEL_STRIDE] > 0)[shown].float().mean() > _MEASURED_SHARE)
+    return photos.mean((photos.depth[::_PIXEL_STRIDE] > 0)[shown]) > _MEASURED_SHARE
 
 
 def _points(job: Job) -> Iterator[Tensor]:
@@ -37,12 +37,11 @@ def _points(job: Job) -> Iterator[Tensor]:
     if job.surface is not None:
         yield torch.from_numpy(job.surface).float().to(photos.device)
         return
-    depths = photos.depth.split([camera.width * camera.height for camera in photos.cameras])
-    for camera, depth in zip(photos.cameras, depths, strict=True):
+    for view, depth in photos.by_picture(photos.depth).items():
+        camera = photos.cameras[view]
         origins, directions = (each[::_PIXEL_STRIDE] for each in camera_rays(camera, photos.device, job.space)[:2])
-        distances = depth[::_PIXEL_STRIDE].float() * (photos.depth_unit / job.space.radius)
-        if camera.depth_axis is not None:
-            distances /= directions @ directions.new_tensor(camera.depth_axis)
+        distances = depth.flatten()[::_PIXEL_STRIDE].float() * (photos.depth_unit / job.space.radius)
+        distances /= depth_per_distance(camera, directions)
         yield (origins + distances[:, None] * directions)[distances > 0]
 
 
@@ -52,6 +51,6 @@ def cells_on_surfaces(job: Job, side: int) -> Tensor:
     cells = torch.zeros_like(occupancy.clearance)
     for points in _points(job):
         mark_points(len(points), occupancy.grid, points.contiguous(), cells.view(-1))
-    if not cells.any():
+    if not job.team.combine(cells, "max").any():
         raise RayloomError("none of the surface lies where the cameras look; give one in the capture's coordinates")
     return outside_smaller_boxes(grown(cells.bool()))

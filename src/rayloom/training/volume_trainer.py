@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rayloom.geometry.space import Space
 from rayloom.scene.model_file import expect
+from rayloom.scene.protocols import Field
+from rayloom.scene.scene import History
 from rayloom.training.batches import LOSS_SCALE
 from rayloom.training.ray_trainer import RayTrainer
 from rayloom.training.stages import Job
@@ -19,6 +22,20 @@ from rayloom.volume.volume_scene import VolumeScene
 
 _FIRST_PRUNING, _FIRST_REFINEMENT, _LONGEST_PRUNING_INTERVAL = 64, 256, 1024  # steps
 _DENSITY_DECAY, _EXPLORED_SHARE = 0.7, 0.02
+_MOST_HALVINGS = 2
+
+
+def marched_scene(
+    field: Field, space: Space, history: History, device: torch.device, stored: Mapping[str, Tensor] | None = None
+) -> VolumeScene[Any, Marcher]:
+    """With the settings `grid` and `steps_across`, and any `stored` occupancy; ValueError if that does not fit."""
+    side, step = history.settings["grid"], 2 / history.settings["steps_across"]
+    if stored is not None and side > stored["occupancy"].shape[1] << _MOST_HALVINGS:  # before it is allocated
+        raise ValueError("its occupancy grid is too coarse for its settings")
+    marcher = Marcher(field, space, device, resolution=side, step=step)
+    if stored is not None:
+        marcher.restore(stored)
+    return VolumeScene(field, marcher, space, history, device)
 
 
 class VolumeTrainer(RayTrainer):
@@ -27,12 +44,13 @@ class VolumeTrainer(RayTrainer):
     def __init__(self, scene: VolumeScene[Any, Marcher], settings: VolumeSettings, job: Job) -> None:
         self.marcher, self.settings, device = scene.sampler, settings, job.photos.device
         possible = job.bounds.possible_cells(job.space, settings.grid)
-        self.pruner = Pruner(self.marcher.occupancy, possible, halvings=1 if settings.grid < 256 else 2)
+        self.pruner = Pruner(self.marcher.occupancy, possible, halvings=1 if settings.grid < 256 else _MOST_HALVINGS)
         if not job.resuming:
             self.marcher.occupancy.assign(self.pruner.possible)
         unpruned = Occupancy(settings.grid, job.space.boxes, device)
         unpruned.assign(possible)
         super().__init__(scene, settings, job, unpruned, self.pruner.hits)
+        self._pixel_count = job.photos.pixel_count
         self._decay = torch.zeros(1, device=device) if settings.decay else None
         self.parameters = [parameter._replace(decay=self._decay) for parameter in self.parameters]
         self._first_across = min(48 if job.space.boxes == 1 else 24, settings.steps_across)
@@ -51,7 +69,7 @@ class VolumeTrainer(RayTrainer):
             self.next_pruning = steps + min(steps // 4, _LONGEST_PRUNING_INTERVAL)
         rate = super().plan(progress, steps)
         if self._decay is not None:  # a prior, of which each ray carries its share
-            self._decay.fill_(self.settings.decay * LOSS_SCALE * self.rays * len(self.shards) / len(self.source.pixels))
+            self._decay.fill_(self.settings.decay * LOSS_SCALE * self.all_rays / self._pixel_count)
         return rate
 
     def _shorten_steps(self, progress: float) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices
+from rayloom.compute.team import Team
 from rayloom.errors import RayloomError
 from rayloom.geometry.space import Space
 from rayloom.progress import log
@@ -119,9 +120,10 @@ class VoxelTrainer(RayTrainer):
         self._prunings = int(expect(state, "prunings", 1))
 
 
-def _subdivide(scene: VoxelScene, kept: Tensor, settings: VoxelSettings) -> None:
+def _subdivide(scene: VoxelScene, team: Team, kept: Tensor, settings: VoxelSettings) -> None:
+    kept = team.combine(kept.clone(), "max")  # unlike processors round differently
     needed = 8 * int(kept.sum()) * scene.field.table.values.shape[1] * _BYTES_PER_VALUE
-    if needed > _MEMORY_SHARE * devices.memory(scene.device):
+    if any(team.numbers(needed > _MEMORY_SHARE * devices.memory(scene.device))):
         log.warning("the voxels stay %d across, since finer ones would take %.1f GB", kept.shape[1], needed / 1e9)
         return
     scene.field = scene.field.subdivided(kept)
@@ -139,7 +141,7 @@ def voxel_stages(
     def start(level: int) -> VoxelTrainer:
         learned = latest[0].state() if latest else None
         if latest:  # otherwise training begins or resumes here
-            _subdivide(scene, latest.pop().survivors(), settings)
+            _subdivide(scene, latest[0].team, latest.pop().survivors(), settings)
         latest.append(trainer((marks[level], marks[level + 1])))
         if learned:
             latest[0].take_over(learned)

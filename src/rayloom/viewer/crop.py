@@ -59,7 +59,7 @@ class CropBox:
         box = self._stage.box(self._gizmo.position, size, SO3(self._gizmo.wxyz).normalize().as_matrix())
         self._gizmo.visible = self._on.value and self._handles.value
         self._outline.points = (_EDGES * size).astype(np.float32)
-        decimals = max(3 - int(np.floor(np.log10(self._stage.space.radius))), 0)
+        decimals = self._stage.space.decimals
         for text, values in ((self._centre, box.centre), (self._size, box.size)):
             set_value(text, ", ".join(f"{value:.{decimals}f}" for value in np.asarray(values)))
         angles = np.degrees(SO3.from_matrix(np.asarray(box.axes)).as_rpy_radians())

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayloom.geometry.cameras import Camera
-from rayloom.geometry.gaze import Array, poses_of
+from rayloom.geometry.cameras import Array, Camera
+from rayloom.geometry.gaze import poses_of
 from rayloom.geometry.stage import Stage, Triple
 
 MOST_MARKERS = 500  # more would hide the scene

@@ -29,7 +29,7 @@ class Server(viser.ViserServer):
 
         with _quietly(), mock.patch("websockets.asyncio.server.serve", guarded_serve):
             super().__init__(address, port, label=title, verbose=False)
-        self.url = address_of(listener, "see the scene and write videos")
+        self.url = address_of(listener, "see and edit the scene, and write videos and scenes")
         # A tab may close while its frame is being rendered.
         warnings.filterwarnings("ignore", "Queued a .* on a closed connection", UserWarning)
         self.gui.configure_theme(show_logo=False, show_share_button=False)

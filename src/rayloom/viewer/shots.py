@@ -65,11 +65,13 @@ class Photographer:
         if channel != self._channel:
             self._channel, self._paint = channel, painter(channel)
         camera, rows = self._stage.camera(shot.viewpoint, shot.width, shot.height), max(round(rays / shot.width), 1)
+        margin = int(channel == "normal")  # a scene with no field takes them from neighbouring depths
         for top in range(0, shot.height, rows):
-            strip = dataclasses.replace(camera, height=min(rows, shot.height - top), cy=camera.cy - top)
+            first, end = max(top - margin, 0), min(top + rows + margin, shot.height)
+            strip = dataclasses.replace(camera, height=end - first, cy=camera.cy - first)
             with threads.exclusive():
                 picture = self._subject(shot.look).render(
                     strip, background=background, depth=channel == "depth", normals=channel == "normal", crop=crop
                 )
                 values = (to_bytes(picture.rgb) if channel == "rgb" else getattr(picture, channel)).cpu().numpy()
-            yield self._paint(values)
+            yield self._paint(values[top - first :][:rows])

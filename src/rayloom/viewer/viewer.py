@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Self
 
-from rayloom.api.models import FilePath
 from rayloom.errors import RayloomError
+from rayloom.files import FilePath
 from rayloom.geometry.boxes import Box
 from rayloom.progress import log
 from rayloom.scene.scene import Scene

@@ -35,9 +35,9 @@ class BoxCells(NamedTuple):
     boxes: Buffer
 
     @classmethod
-    def of(cls, frames: Tensor, side: int | None = None) -> Self:
-        """The boxes' axes must be square to each other. With a `side` of 1, every step tries every box."""
-        side, columns = side or round(_CELLS_PER_BOX * len(frames) ** (1 / 3)), frames[:, :9].view(-1, 3, 3)
+    def of(cls, frames: Tensor) -> Self:
+        """The boxes' axes must be square to each other."""
+        side, columns = round(_CELLS_PER_BOX * len(frames) ** (1 / 3)), frames[:, :9].view(-1, 3, 3)
         edges = columns / columns.square().sum(1, keepdim=True)
         centres, reach = -(edges * frames[:, None, 9:]).sum(2), edges.abs().sum(2)
         low, high = ((centres + sign * reach).clamp(-_FARTHEST, _FARTHEST) for sign in (-1, 1))

@@ -24,7 +24,7 @@ from rayloom.compute.language import (
     vector,
 )
 from rayloom.compute.mlp.choice import evaluator
-from rayloom.compute.mlp.network import Layer, Network, Output
+from rayloom.compute.mlp.network import Network, plain_network
 from rayloom.geometry.boxes import ENDLESS
 from rayloom.geometry.rays import Rays
 from rayloom.geometry.space import Space, to_unit_cube
@@ -134,10 +134,7 @@ def place_by_oracle(ray: int, batch: Batch, bins: Bins, logits: Buffer, count: i
 
 def oracle_network(layers: int, width: int, bins: int) -> Network:
     """One logit for each bin."""
-    hidden = [Layer((0, 1) if layer == 0 else (layer + 1,), width) for layer in range(layers)]
-    return Network(
-        (_LINE_WIDTH, 3 * bins), (*hidden, Layer((layers + 1,), bins, relu=False)), (Output(layers + 2, bins),)
-    )
+    return plain_network((_LINE_WIDTH, 3 * bins), layers, width, bins)
 
 
 class Oracle:

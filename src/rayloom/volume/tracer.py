@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices
+from rayloom.compute.counters import new_span
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, Vector, function, log, reserve, to_int, vector, zeros_like
 from rayloom.geometry.boxes import ENDLESS
@@ -174,10 +175,6 @@ def clear_counts(_: int, batch: Batch, new_samples: Buffer, new_runs: Buffer) ->
 def begin_round(_: int, batch: Batch, new_samples: Buffer, new_runs: Buffer) -> None:
     new_samples[0], new_samples[1] = new_samples[1], min(max(batch.samples_used[1], new_samples[1]), batch.room)
     new_runs[0], new_runs[1] = new_runs[1], batch.runs_used[1]
-
-
-def new_span(device: torch.device) -> Tensor:
-    return torch.zeros(2, dtype=torch.int32, device=device)
 
 
 class Tracer:

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import torch
 
+from rayloom.compute.counters import new_span
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, absolute, arange, reserve, total, uniform
 from rayloom.scene.protocols import Shading
 from rayloom.volume.compositing import SKY_STEP, Blend, absorb, absorb_backward
 from rayloom.volume.marching import cell_at
 from rayloom.volume.regularisers import depth_slope, distortion_slope, gather_moments
-from rayloom.volume.tracer import DROPPED, Batch, new_span
+from rayloom.volume.tracer import DROPPED, Batch
 
 _SIGMOID_SLOPE = 0.25
 

@@ -1,7 +1,5 @@
 """A field with a sampler is a scene."""
 
-from typing import Generic, TypeVar
-
 import torch
 from torch import Tensor
 
@@ -13,12 +11,7 @@ from rayloom.scene.scene import History, Scene
 _NORMAL_REACH = 0.008  # in the inner box; a learned density is rough at smaller scales
 
 
-AnyMedium = TypeVar("AnyMedium", bound=Medium)
-AnyField = TypeVar("AnyField", bound=Field)
-AnySampler = TypeVar("AnySampler", bound=Sampler)
-
-
-class TracedScene(Scene, Generic[AnyMedium, AnySampler]):
+class TracedScene[AnyMedium: Medium, AnySampler: Sampler](Scene):
     """It can be trained and shown, but its field cannot be used without its sampler."""
 
     def __init__(
@@ -34,7 +27,7 @@ class TracedScene(Scene, Generic[AnyMedium, AnySampler]):
         return self.field.tensors() | self.sampler.tensors()
 
 
-class VolumeScene(TracedScene[AnyField, AnySampler]):
+class VolumeScene[AnyField: Field, AnySampler: Sampler](TracedScene[AnyField, AnySampler]):
     """Its field can also be baked, distilled, edited and meshed."""
 
     def normals(self, points: Tensor, directions: Tensor) -> Tensor:

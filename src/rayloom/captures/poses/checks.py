@@ -13,9 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayloom.captures.poses.pairs import Pair, most_alike
-from rayloom.geometry.cameras import Camera
-
-Array = NDArray[np.float64]
+from rayloom.geometry.cameras import Array, Camera
 
 REACH = 3  # shots this close in a sequence are neighbours
 

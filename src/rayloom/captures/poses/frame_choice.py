@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rayloom.geometry.cameras import Array
+
 FEW_FRAMES, MANY_FRAMES, MAX_FRAMES = 50, 150, 300
 
 _MIN_STEP, _STEP, _MAX_STEP = 0.01, 0.05, 0.15  # between chosen frames: duplicates below, too little overlap above
@@ -19,8 +21,6 @@ _MIN_CONTRAST = 1.0  # grey levels, below which a tile is blank
 _MIN_DETAIL = 3.0  # grey levels between adjacent pixels, which noise does not reach
 _MIN_PEAK = 0.15  # of the phase correlation, which is 1 for a pure shift and below 0.1 for unrelated tiles
 _MIN_SHARPNESS = 0.1  # of the median; less is a covered lens, a fade or a blur
-
-Array = NDArray[np.float64]
 
 
 class _Tiles(NamedTuple):

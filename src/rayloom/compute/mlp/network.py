@@ -110,6 +110,16 @@ class Network(NamedTuple):
         return weights
 
 
+def plain_network(
+    inputs: tuple[int, ...], layers: int, width: int, outputs: int, activation: Activation = "none"
+) -> Network:
+    """A chain of hidden layers, of which the first reads all inputs."""
+    first = len(inputs)
+    hidden = [Layer(tuple(range(first)), width), *(Layer((first + n,), width) for n in range(layers - 1))]
+    last = Layer((first + layers - 1,), outputs, relu=False)
+    return Network(inputs, (*hidden, last), (Output(first + layers, outputs, activation),))
+
+
 class Evaluator(Protocol):
     """Runs one network on one device; or many of one shape, whose weights lie end to end.
 

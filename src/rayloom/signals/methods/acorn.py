@@ -29,11 +29,11 @@ from rayloom.compute.language import (
     to_int,
     zeros_like,
 )
-from rayloom.compute.mlp.network import MAX_WIDTH, Network
+from rayloom.compute.mlp.network import MAX_WIDTH, Network, plain_network
 from rayloom.scene.model_file import expect
 from rayloom.signals.fitting import FitJob, FitSettings, SignalMethod, Source
 from rayloom.signals.partition import Block, Matters, adapted, block_numbers, even_blocks
-from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span, plain_network
+from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 
@@ -122,7 +122,7 @@ class Acorn(Regressor):
     uses_autograd = True
 
     def __init__(
-        self, settings: Settings, domain: Domain, active: Sequence[Block], weights: Tensor, decoder: Decoder
+        self, settings: Settings, domain: Domain, active: Sequence[Block], weights: Tensor, decoder: Decoder, room: int
     ) -> None:
         super().__init__(domain, [decoder])
         self.settings, self.encoder, self.weights = settings, settings.encoder(domain), weights.to(self.device).float()
@@ -133,14 +133,14 @@ class Acorn(Regressor):
             side=2**self.depth,
             cell_strides=(2**self.depth) ** powers[::-1],
             stretch=1 / np.array(domain.extent),
-            across=zeros(settings.blocks),
-            cells=zeros(settings.blocks, dimensions),
+            across=zeros(room),
+            cells=zeros(room, dimensions),
             grid=settings.grid,
             vertices=settings.grid**dimensions,
             vertex_strides=settings.grid**powers,
             corners=(np.arange(2**dimensions)[:, None] >> powers & 1) @ settings.grid**powers,
         )
-        self.grids = zeros(settings.blocks * self.blocks.vertices, settings.features)
+        self.grids = zeros(room * self.blocks.vertices, settings.features)
         self.arrange(active)
 
     def arrange(self, active: Sequence[Block]) -> None:
@@ -188,7 +188,9 @@ class LearningAcorn(Acorn):
         self.matters: Matters = functools.cache(lambda block: cells is None or bool(cells[block.within(depth)].any()))
         self.partition = even_blocks(domain.dimensions, depth, settings.blocks, self.matters)
         self._errors, self._adaptations = torch.zeros(settings.blocks + 1, device=source.device), 0
-        super().__init__(settings, domain, list(filter(self.matters, self.partition)), weights, decoder)
+        super().__init__(
+            settings, domain, list(filter(self.matters, self.partition)), weights, decoder, settings.blocks
+        )
 
     def run_encoder(self) -> None:
         with torch.enable_grad():
@@ -269,9 +271,8 @@ def _restore(settings: Settings, domain: Domain, tensors: Mapping[str, Tensor], 
     if not 0 < len(active) <= settings.blocks or any(block.level not in levels for block in active):
         raise ValueError("its blocks are out of range")
     weights = expect(tensors, "encoder", settings.encoder(domain).size)
-    return Acorn(
-        settings, domain, active, weights, Decoder.stored(settings.decoder(domain), tensors, "weights", device)
-    )
+    decoder = Decoder.stored(settings.decoder(domain), tensors, "weights", device)
+    return Acorn(settings, domain, active, weights, decoder, len(active))
 
 
 _PAPER = {"encoder_layers": 4, "width": 64, "rate": 1e-3}

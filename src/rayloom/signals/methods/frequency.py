@@ -10,10 +10,10 @@ from torch import Tensor
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer
-from rayloom.compute.mlp.network import MAX_LAYERS, MAX_WIDTH, Network
+from rayloom.compute.mlp.network import MAX_LAYERS, MAX_WIDTH, Network, plain_network
 from rayloom.encodings.sines import Waves, sines
 from rayloom.signals.fitting import FitJob, FitSettings, SignalMethod, Source
-from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span, plain_network
+from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span
 from rayloom.training.settings import setting
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rayloom.compute import devices
-from rayloom.compute.mlp.network import MAX_WIDTH, Network
+from rayloom.compute.mlp.network import MAX_WIDTH, Network, plain_network
 from rayloom.encodings.hash_grid import HashGrid
 from rayloom.scene.model_file import expect
 from rayloom.signals.fitting import FitJob, FitSettings, SignalMethod, Source
-from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span, plain_network
+from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span
 from rayloom.training.optimiser import Parameter
 from rayloom.training.settings import setting
 

@@ -16,12 +16,12 @@ from torch import Tensor
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, clamp, vector
-from rayloom.compute.mlp.network import MAX_WIDTH, Network
+from rayloom.compute.mlp.network import MAX_WIDTH, Network, plain_network
 from rayloom.encodings.sparse_voxels import NO_ROW, Corners, Gradients, SparseVoxels, Spots, interpolated, spot_of
 from rayloom.errors import RayloomError
 from rayloom.scene.model_file import expect
 from rayloom.signals.fitting import FitJob, FitSettings, SignalMethod, Source
-from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span, plain_network
+from rayloom.signals.regression import Decoder, Domain, Head, Pass, Regressor, Span
 from rayloom.training.optimiser import Parameter, no_marks
 from rayloom.training.settings import setting
 from rayloom.volume.occupancy import halved, packed, unpacked
