@@ -1,3 +1,4 @@
+import dataclasses
 import signal
 
 import numpy as np
@@ -95,10 +96,15 @@ def taught(trained, still_life):
     return rayloom.train(still_life, method="lfn", teacher=trained, steps=2500, device="cpu")
 
 
-def test_a_teachers_views_hold_it_together_between_the_photographs(taught, still_life):
-    alone = rayloom.train(still_life, method="lfn", steps=2500, settings=taught.history.settings, device="cpu")
-    score, lone_score = (rayloom.evaluate(each, still_life).psnr for each in (taught, alone))
-    assert score > nearest_photograph_psnr(still_life) + 2 and score > lone_score + 1
+def test_it_beats_the_nearest_photograph(taught, still_life):
+    assert rayloom.evaluate(taught, still_life).psnr > nearest_photograph_psnr(still_life) + 2
+
+
+def test_a_teachers_views_hold_it_together_between_few_photographs(trained, still_life):
+    few = dataclasses.replace(still_life, views=(*still_life.training[:10], *still_life.held_out))
+    options = {"method": "lfn", "steps": 1000, "device": "cpu"}
+    taught, alone = (rayloom.evaluate(rayloom.train(few, teacher=each, **options), few) for each in (trained, None))
+    assert taught.psnr > alone.psnr + 1
 
 
 def test_the_command_gives_its_sparse_depth_and_epipolar_images(taught, still_life, tmp_path):

@@ -178,9 +178,11 @@ def test_it_learns_from_srns_layout_and_resumes(method, chairs, tmp_path):
     (tmp_path / "srn/.DS_Store").write_bytes(b"\0")
     family = rayloom.load_capture(tmp_path / "srn")
     assert (family.members, len(family.training), len(family.held_out)) == (8, 48, 24)
-    options = {"method": method, "device": "cpu", **TRAINING[method], "steps": 60}
+    options = {"method": method, "device": "cpu", **TRAINING[method], "steps": 250}
     whole = rayloom.train(family, **options)
-    assert rayloom.evaluate(whole, family).views == 22 and whole.render(family.cameras[0]).rgb[0, 0].min() > 0.9
+    assert rayloom.evaluate(whole, family).psnr > 13 and whole.render(family.cameras[0]).rgb[0, 0].min() > 0.9
+    options["steps"] = 20
+    whole = rayloom.train(family, **options)
     with pytest.raises(rayloom.Interrupted):
         rayloom.train(family, output=tmp_path / "a", progress=stop, **options)
     resumed = rayloom.train(family, output=tmp_path / "a", resume=True, device="cpu")

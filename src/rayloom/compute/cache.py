@@ -47,7 +47,7 @@ def describe(value: Any) -> str:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """A compiler makes so many objects that looking for cycles among them takes a tenth of its time, or more."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -65,7 +65,7 @@ def cached(name: str, inputs: tuple[Any, ...], build: Callable[[], bytes]) -> by
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return stored[_CHECKSUM_BYTES:]
-    with _without_collection():
+    with without_collection():
         code = build()
     with contextlib.suppress(RayloomError), replacing(path) as temporary:  # a read-only home only costs time
         temporary.write_bytes(hashlib.sha256(code).digest() + code)
