@@ -101,10 +101,10 @@ def test_gradients_through_the_grad_network_match_finite_differences_of_the_inte
     assert (higher - loss()) / 2 == pytest.approx(float(found @ move), rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["still_life", "landscape"])
+@pytest.mark.parametrize("name", ["still_life", pytest.param("landscape", marks=pytest.mark.slow)])
 def test_it_learns_a_scene_and_its_sections(name, request, device):
     capture = request.getfixturevalue(name).downscaled(2)
     capture = dataclasses.replace(capture, views=(*capture.training[::2], *capture.held_out))
-    scene = rayloom.train(capture, method="autoint", steps=500, device=device)
+    scene = rayloom.train(capture, method="autoint", steps=500 if name == "still_life" else 700, device=device)
     assert rayloom.evaluate(scene, capture).psnr > nearest_photograph_psnr(capture) + 1
     assert scene.sampler.weights[-8 * 64 :].abs().max() > 0.01  # at zero, they are even

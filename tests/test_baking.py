@@ -120,6 +120,7 @@ def test_a_baked_scene_bakes_into_another_form(baked_outdoors, landscape):
     assert psnr(rayloom.bake(first, steps=30, settings={"resolution": 128}), landscape) > psnr(first, landscape) - 1.5
 
 
+@pytest.mark.slow
 def test_tuning_keeps_the_corrections_that_training_found(landscape, tmp_path):
     drifting = faults.with_drifting_exposure(landscape, tmp_path)
     rayloom.train(drifting, steps=1000, output=tmp_path / "a.rayloom", device="cpu")
@@ -130,6 +131,7 @@ def test_tuning_keeps_the_corrections_that_training_found(landscape, tmp_path):
     assert corrected > max(uncorrected + 0.5, psnr(scene, landscape) - 1)
 
 
+@pytest.mark.slow
 def test_a_passer_by_does_not_come_back_in_tuning(outdoors, landscape, tmp_path):
     haunted = faults.with_passer_by(landscape, tmp_path)
     pairs = zip(haunted.training, landscape.training, strict=True)
@@ -141,6 +143,7 @@ def test_a_passer_by_does_not_come_back_in_tuning(outdoors, landscape, tmp_path)
     assert len(stains) == 5 and max(stains) < 0.01
 
 
+@pytest.mark.slow
 def test_a_wire_of_one_pixel_survives(wire):
     scene = rayloom.bake(rayloom.train(wire, steps=1000, device="cpu"), capture=wire, steps=20)
     truth = np.stack([view.read() for view in wire.held_out]).astype(int)
@@ -190,7 +193,7 @@ def test_the_command_bakes_and_keeps_what_exists(model, still_life, tmp_path, ca
     assert run(line) == 2 and "already exists" in capsys.readouterr().err
     before = (tmp_path / "b").read_bytes()
     assert run(["bake", str(tmp_path / "b"), "-o", str(tmp_path / "b"), "--force"]) == 2
-    assert "the model itself" in capsys.readouterr().err and (tmp_path / "b").read_bytes() == before
+    assert "the input itself" in capsys.readouterr().err and (tmp_path / "b").read_bytes() == before
 
 
 def test_other_photographs_from_the_same_poses_are_refused(trained, still_life, tmp_path):

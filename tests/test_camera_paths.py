@@ -17,7 +17,7 @@ EYES = np.random.default_rng(0).normal((9, 4, -2), 1.5, (6, 3))
 CAMERAS = [Camera.looking_at(eye, (1, 2, 3), up=(0.3, 1, 0.2), width=40, height=30, focal=50) for eye in EYES]
 POSES = np.stack([camera.pose for camera in CAMERAS])
 OPENGL = POSES * (1, -1, -1, 1)
-SCENE = SimpleNamespace(history=SimpleNamespace(cameras=CAMERAS))
+SCENE = SimpleNamespace(history=SimpleNamespace(viewpoints=CAMERAS))
 IMPORT = np.array([[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
 OLD_IMPORT = np.array([[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1.0]])
 
@@ -70,7 +70,7 @@ def test_nerfstudios_default_world_is_recomputed(tmp_path, caplog, source):
     scene = SCENE
     if source == "transforms.json":
         write_capture(tmp_path, applied_transform=IMPORT[:3].tolist())
-        scene = SimpleNamespace(history=SimpleNamespace(cameras=CAMERAS[:2]))
+        scene = SimpleNamespace(history=SimpleNamespace(viewpoints=CAMERAS[:2]))
     path = load_path(write(tmp_path / "camera_paths" / "a.json", nerfstudio()), scene)
     np.testing.assert_allclose(poses(path), POSES, atol=1e-9)
     first = path.cameras[0]

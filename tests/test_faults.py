@@ -74,6 +74,7 @@ def smooth_room(cameras, folder):
 
 
 @pytest.mark.parametrize("outwards", [False, True])
+@pytest.mark.slow
 def test_soft_textures_neither_move_right_poses_nor_close_a_lens(outwards, tmp_path, trainers):
     eyes = [around(9 * at, 1 if outwards else 3.5, 1.4 + 0.4 * np.sin(at / 2)) for at in range(40)]
     targets = [around(9 * at + 17, 5, 1) if outwards else (0, 0, 0) for at in range(40)]
@@ -86,6 +87,7 @@ def test_soft_textures_neither_move_right_poses_nor_close_a_lens(outwards, tmp_p
     assert max((scene.render(each.downscaled(4)).depth < 0.5).float().mean() for each in cameras) < 0.01
 
 
+@pytest.mark.slow
 def test_white_balance_may_drift_alone(landscape, clean, tmp_path):
     def tint(index, rgba):
         return (rgba * np.exp(0.12 * (-1) ** index * np.array([1, 0, -1, 0]))).round().clip(0, 255).astype(np.uint8)
@@ -118,6 +120,7 @@ def test_shaken_poses_are_refined(still_life, trainers, device):
     assert miss(positions, table.forward.cpu().numpy()) < 0.5 * before
 
 
+@pytest.mark.slow
 def test_corrections_survive_resuming(still_life, tmp_path, trainers):
     def stop_late(status):
         if status.task == "training" and status.done > 0.9:
@@ -149,6 +152,7 @@ def masked(capture, folder, kept, views):
 
 
 @pytest.mark.parametrize("fixture", ["still_life", "landscape"])
+@pytest.mark.slow
 def test_a_mask_means_ignore_and_not_empty(fixture, request, faultless, tmp_path, device):
     original, kept = request.getfixturevalue(fixture), np.ones((96, 96), bool)
     kept[30:70, 20:60] = False
@@ -162,6 +166,7 @@ def test_a_mask_means_ignore_and_not_empty(fixture, request, faultless, tmp_path
     assert score(capture, device) > faultless(fixture)[1] - 2.5 > score(spoiled, device, tolerance=0) + 3
 
 
+@pytest.mark.slow
 def test_masks_that_all_outline_a_subject_cut_it_out(still_life, landscape, tmp_path):
     views = []
     for index, view in enumerate(still_life.training):
@@ -239,11 +244,13 @@ def test_a_moving_scene_is_pointed_out(still_life, caplog):
 
 
 @pytest.mark.parametrize(("name", "floor"), [("fern", 23), ("fox", 26), ("garden", 23)])
+@pytest.mark.slow
 def test_real_captures_reach_their_floors(data, name, floor):
     capture = rayloom.load_capture(data / name).holding_out(8).downscaled(8 if name == "fox" else 4)
     assert score(capture) > floor > references.nearest_photograph_psnr(capture) + 2
 
 
+@pytest.mark.slow
 def test_a_real_sensors_depth_is_met(data):
     capture = rayloom.load_capture(data / "kitchen").holding_out(8).downscaled(2)
     scene = rayloom.train(capture, steps=STEPS)
@@ -251,6 +258,7 @@ def test_a_real_sensors_depth_is_met(data):
     assert scene.space.kind == "room" and np.nanmedian(np.abs(np.array(ratios) - 1)) < 0.02
 
 
+@pytest.mark.slow
 def test_damping_does_not_follow_a_plain_floor_into_the_distance(data, trainers):
     scene = rayloom.train(rayloom.load_capture(data / "beer").downscaled(8), steps=1000, device="cpu")
     subject = np.median([np.linalg.norm(scene.space.normalise(each.position)) for each in scene.history.cameras])

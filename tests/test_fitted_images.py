@@ -81,6 +81,7 @@ def test_the_frequency_encoding_learns_nothing_itself_and_loses(picture, fitted)
     assert 17 < sines.score["psnr"] < fitted.score["psnr"] - 6
 
 
+@pytest.mark.slow
 def test_drawing_by_error_learns_a_small_town_in_a_large_sea_sooner(pixels, tmp_path, monkeypatch):
     Image.fromarray(np.pad(pixels[40:140, 80:180], ((450, 450), (450, 450), (0, 0)))).save(tmp_path / "a.png")
     options = {"steps": 200, "settings": {"batch": 4096}, "device": "cpu"}
@@ -294,6 +295,7 @@ def test_the_page_pans_and_zooms(viewer, fitted, browser):  # noqa: F811
         assert psnr(metrics.to_bytes(fitted.decode((68, 35, 260, 105), (WIDTH, 140))), shown()) > 60
 
 
+@pytest.mark.slow
 def test_a_real_photograph(data):
     scene = rayloom.fit(data / "albert.exr", steps=1000, device="cpu")
     assert scene.regressor.size <= 1024**2 / 2 and scene.score["psnr"] > 36

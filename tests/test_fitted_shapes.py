@@ -226,6 +226,7 @@ def test_samples_carry_the_true_distance(sampled, seed):
     assert errors.mean() < 0.02 and np.abs(true[::8]).max() < 1e-5 and np.abs(true[7::8]).mean() > 0.15
 
 
+@pytest.mark.slow
 def test_the_hash_beats_sines_and_the_convex_hull(knobbly, sampled):
     hashed, sines = (
         rayloom.fit(knobbly, method=method, steps=400, settings=FEW, device="cpu") for method in ("hash", "frequency")
@@ -312,5 +313,6 @@ def test_mistakes_get_one_line(octree, tmp_path, monkeypatch, capsys, line, caus
     assert cause in message and not list(tmp_path.glob("a*"))
 
 
+@pytest.mark.slow
 def test_a_real_scan_with_holes(data):
     assert rayloom.fit(data / "shapes" / "bunny.obj", steps=500, settings=FEW, device="cpu").score["iou"] > 0.99

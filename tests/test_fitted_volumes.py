@@ -151,10 +151,10 @@ def test_a_grid_as_people_save_it(tmp_path, change):
     [
         (np.ones((64, 64, 3)), "Save a picture as PNG"),
         (np.ones((8, 8)), "in the shape"),
-        (np.ones((8, 8, 8), complex), "one real number"),
+        (np.ones((8, 8, 8), complex), "real numbers"),
         (np.zeros((8, 8, 8)), "above zero"),
         (np.full((8, 8, 8), np.inf), "finite"),
-        (np.array({"density": 1}), "no array of numbers"),
+        (np.array({"density": 1}), "not a NumPy array of numbers"),
     ],
 )
 def test_other_arrays_are_refused(tmp_path, array, cause):

@@ -6,7 +6,9 @@ import pytest
 from PIL import Image
 
 from rayloom.errors import RayloomError
-from rayloom.exports.frames import CHANNELS, Frame, write_frames
+from rayloom.exports.frames import Frame, write_frames
+
+CHANNELS = "rgb", "depth", "normal"
 
 COLOUR = (200, 40, 90)
 

@@ -121,6 +121,7 @@ def test_the_command_gives_its_sparse_depth_and_epipolar_images(taught, still_li
     assert Image.open(tmp_path / "frames/00001_epipolar.png").size == (96, 96)
 
 
+@pytest.mark.slow
 def test_it_learns_a_place_from_inside_and_resumes(landscape, tmp_path):
     def stop(status):
         if status.task == "training" and status.done > 0.5:

@@ -52,6 +52,7 @@ def test_it_learns_an_object(method, trained_by, still_life, device):
 
 
 @each_method
+@pytest.mark.slow
 def test_it_learns_a_landscape_with_its_sky(method, landscape):
     capture, steps = landscape.downscaled(2), 1000 if method == "donerf" else 500
     assert score(rayloom.train(capture, method=method, steps=steps), capture) > nearest_photograph_psnr(capture) + 1
@@ -84,6 +85,7 @@ def test_it_opens_again_and_is_baked_meshed_and_edited(method, trained_by, still
 
 
 @pytest.mark.parametrize("method", ["derf", "efficientnerf", "nsvf", "plenoxels"])
+@pytest.mark.slow
 def test_resuming_ends_where_one_run_would(method, trained_by, still_life, tmp_path):
     def stop(status):
         if status.task == "training" and status.done > 0.35:
@@ -299,6 +301,7 @@ def test_total_variation_helps_plenoxels_with_few_views(still_life):
 
 
 @pytest.mark.parametrize(("name", "method", "floor"), [("fern", "efficientnerf", 18), ("kitchen", "nsvf", 15)])
+@pytest.mark.slow
 def test_real_captures(name, method, floor, data):
     capture = rayloom.load_capture(data / name).downscaled(4).holding_out(8)
     assert score(rayloom.train(capture, method=method, steps=800), capture) > floor > nearest_photograph_psnr(capture)

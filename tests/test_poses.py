@@ -152,6 +152,7 @@ def test_untidy_photographs_from_two_cameras(walk, tmp_path, capfd):
     assert len(heights) > 300 and np.percentile(heights, 10) == pytest.approx(0, abs=0.05)  # the ground
 
 
+@pytest.mark.slow
 def test_a_video_with_a_cut(tmp_path):
     cameras = [
         on_orbit(azimuth, 1.9 + 0.3 * np.sin(azimuth / 9)) for azimuth in (*range(0, 55, 6), *range(114, 55, -6))
@@ -192,6 +193,7 @@ def job_for(photos, count):
     return Job(photos, shots.from_photographs(photos, shots.source_files(photos)[:count]), photos.parent, 2)
 
 
+@pytest.mark.slow
 def test_the_incremental_mapper_steps_in(photos, walk, monkeypatch):
     monkeypatch.setattr(mapping, "map_globally", lambda database, threads: [])
     solution = solver.solve(job_for(photos, 8), silent)
@@ -444,6 +446,7 @@ def test_far_pairs_are_kept_if_they_agree_with_the_neighbours_poses():
     assert Neighbourhood(true | false, 36).agreeing(pieces) == true.keys() >= {(0, 35)}
 
 
+@pytest.mark.slow
 def test_the_can_with_a_repeating_label_is_unfolded(data, tmp_path):
     folded = load_capture(data / "beer")
     assert np.sum(turns(folded.cameras) > 150) == 3

@@ -189,6 +189,7 @@ def test_it_learns_from_srns_layout_and_resumes(method, chairs, tmp_path):
     torch.testing.assert_close(resumed.tensors(), whole.tensors(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_rooms_are_learned_from_inside(tmp_path):
     rooms = rayloom.generate("rooms", tmp_path, size=16, views=8, count=60)
     prior = rayloom.train(rooms, method="lfn", device="cpu", **TRAINING["lfn"])

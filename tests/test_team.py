@@ -65,6 +65,7 @@ def test_two_processes_end_where_one_does(still_life, tmp_path):
     assert together == pytest.approx(rayloom.evaluate(alone, still_life).psnr, abs=0.3) and together > 24
 
 
+@pytest.mark.slow
 def test_every_method_keeps_the_processes_copies_alike(still_life, forward_facing, chairs, octopus):
     captures = {"ngp": still_life.source, "nex": forward_facing.source, "mvp": octopus.source}
     captures |= dict.fromkeys(("lfn", "pixelnerf"), chairs.source / "test")

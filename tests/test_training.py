@@ -83,6 +83,7 @@ def wire_found(scene, capture):
     return torch.cat(found).float().mean().item()
 
 
+@pytest.mark.slow
 def test_a_thin_wire_survives_on_every_seed(wire):
     assert np.mean([(view.read()[..., 3] == 0).mean() for view in wire.views]) > 0.95
     scenes = [rayloom.train(wire, steps=1000, seed=seed) for seed in range(4)]
@@ -92,6 +93,7 @@ def test_a_thin_wire_survives_on_every_seed(wire):
     assert references.nearest_photograph_psnr(wire) < 25
 
 
+@pytest.mark.slow
 def test_a_wire_that_was_pruned_grows_back(wire, monkeypatch):
     def cut_the_middle_out(pruner, *arguments, **options):
         update(pruner, *arguments, **options)
@@ -105,6 +107,7 @@ def test_a_wire_that_was_pruned_grows_back(wire, monkeypatch):
 
 
 @pytest.mark.parametrize("backdrop", ["white", "black", "#20b040"])
+@pytest.mark.slow
 def test_an_object_before_a_plain_backdrop_needs_no_alpha_channel(wire, tmp_path, backdrop):
     views = [dataclasses.replace(view, image=tmp_path / f"{index}.jpg") for index, view in enumerate(wire.views)]
     for view, opaque in zip(wire.views, views, strict=True):
@@ -158,6 +161,7 @@ def test_lego_reaches_its_floor(data):
     assert references.nearest_photograph_psnr(capture) < 21
 
 
+@pytest.mark.slow
 def test_a_real_capture_with_a_distorting_lens_reaches_its_floor(data):
     capture = rayloom.load_capture(data / "fox").downscaled(8).holding_out(8)
     assert rayloom.evaluate(rayloom.train(capture, steps=2000), capture).psnr > 23

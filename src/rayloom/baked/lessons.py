@@ -6,7 +6,6 @@ Rays come in patches of 8×8, whose voxels are then in the cache.
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
@@ -16,14 +15,10 @@ from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import (
     Buffer,
-    Vector,
     absolute,
     arange,
-    dot,
-    function,
     maximum,
     minimum,
-    normalised,
     sqrt,
     to_float,
     to_int,
@@ -32,13 +27,11 @@ from rayloom.compute.language import (
     vector,
 )
 from rayloom.geometry.cameras import Camera
-from rayloom.geometry.level import distances
 from rayloom.geometry.rays import CameraTable, Rays, aim
 from rayloom.geometry.space import Space
 from rayloom.scene.protocols import Pixels
 from rayloom.scene.scene import Adjustments, Scene
 from rayloom.training.batches import (
-    LOSS_SCALE,
     OTHER_STREAMS,
     Source,
     Targets,
@@ -49,14 +42,14 @@ from rayloom.training.batches import (
 )
 from rayloom.training.bounds import pixels_across
 from rayloom.training.corrections import Corrections
+from rayloom.training.new_views import NEIGHBOURS, compare_renderings, nearest_cameras, shift_ray
 from rayloom.training.photos import TILE, Layout, Photos, tile_corner
-from rayloom.volume.compositing import Blend
 
 TILE_RAYS = TILE * TILE
 
 _SHUFFLE = 27  # a tile remembers the errors of its last rays, so those are spread over it
 _RENDERED_SPACING = 2  # voxels between rays: they cost the field so much that the cache matters less
-NEIGHBOURS, _FARTHEST_SHARE = 4, 0.5
+_FARTHEST_SHARE = 0.5
 _LEAST_TOLERANCE = 0.12
 _NEW_VIEWS = 16  # for each camera, as far as the count of different rays goes
 _FIRST_ERROR, _FAINT = 0.05, 0.01
@@ -143,14 +136,6 @@ class _Views(NamedTuple):
     in_turn: bool = False
 
 
-@function
-def shift_ray(rays: Rays, ray: int, shift: Vector) -> None:
-    """It turns with the move, so that it still shows about the same part of the inner box."""
-    origin = rays.origin[ray]
-    direction = normalised(max(sqrt(dot(origin, origin)), 1.0) * rays.direction[ray] - shift)
-    rays.origin[ray], rays.direction[ray] = origin + shift, direction
-
-
 @kernel
 def draw_new_views(ray: int, source: _Views, seed: Buffer, rays: Rays, targets: Targets) -> None:
     """A tile of a training camera that has moved a little towards a neighbour, and by part of a pixel."""
@@ -165,26 +150,8 @@ def draw_new_views(ray: int, source: _Views, seed: Buffer, rays: Rays, targets: 
 
 
 @kernel
-def compare_renderings(ray: int, first: int, wanted: Pixels, pixels: Pixels, d_pixels: Blend, targets: Targets) -> None:
-    """The squared error, in the mean over backdrops from black to white."""
-    light = pixels.transmittance[ray] - wanted.transmittance[first + ray]
-    error = pixels.colour[ray] - wanted.colour[first + ray] + 0.5 * light
-    d_pixels.colour[ray] = LOSS_SCALE * error
-    d_pixels.transmittance[ray] = LOSS_SCALE * (0.5 * total(error) + 0.25 * light)
-    targets.error[ray] = dot(error, error) / 3.0
-    targets.tally[ray, 1] = targets.tally[ray, 0] * targets.error[ray]
-
-
-@kernel
 def remember_tiles(tile: int, targets: Targets, squares: Buffer, errors: Buffer) -> None:
     errors[targets.tile[tile * TILE_RAYS]] = sqrt(total(squares[tile]) / to_float(TILE_RAYS))
-
-
-def nearest_cameras(positions: Sequence[np.ndarray]) -> Tensor:
-    """(cameras, NEIGHBOURS). With too few cameras, some are their own neighbours."""
-    places = np.array(positions)
-    orders = (distances(part, places).argsort(1) for part in np.array_split(places, len(places) // 256 + 1))
-    return torch.from_numpy(np.concatenate([o.take(range(1, NEIGHBOURS + 1), 1, mode="wrap") for o in orders])).int()
 
 
 class Renderings:

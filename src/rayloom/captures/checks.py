@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from rayloom.captures.images import MAX_PIXELS, Size
 from rayloom.errors import RayloomError
+from rayloom.geometry.paths import MAX_FRAMES
 
-MAX_FRAMES = 100_000
 MAX_SIDE = 65_535
 MAX_CAMERA_BYTES = 256 * 2**20
 MAX_DATA_BYTES = 4 * 2**30  # of a mask, a depth map, or a file that holds points

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayloom.compute import devices
 from rayloom.compute.kernels import kernel
-from rayloom.compute.language import Buffer, dot, vector, xyz
+from rayloom.compute.language import Buffer, dot, exp, maximum, select, vector, xyz
 from rayloom.compute.mlp.choice import evaluator
 from rayloom.compute.mlp.groups import Groups
 from rayloom.compute.mlp.network import Network, plain_network
@@ -21,7 +21,7 @@ from rayloom.scene.scene import History, Scene
 from rayloom.volume.compositing import Blend
 
 _CPU_RAYS, _GPU_RAYS = 2**15, 2**20  # at a time
-_NOTHING = float("nan")
+_NOTHING, _LEAST_SLOPE = float("nan"), 0.02
 
 
 class LightShape(NamedTuple):
@@ -32,7 +32,7 @@ class LightShape(NamedTuple):
     def network(self) -> Network:
         """It reads the six coordinates with a constant, and their sines if it has any frequencies."""
         inputs = (7, 12 * self.frequencies) if self.frequencies else (7,)
-        return plain_network(inputs, self.layers, self.width, 4, "sigmoid")
+        return plain_network(inputs, self.layers, self.width, 4)
 
 
 @kernel
@@ -51,22 +51,23 @@ def encode_plucker(ray: int, waves: Waves, origins: Buffer, directions: Buffer, 
 @kernel
 def premultiply(ray: int, opaque: bool, light: Buffer, spans: Buffer, pixels: Pixels) -> None:
     """A line has no inside, so a crop can only hide the rays that miss it."""
-    opacity = 1.0 if opaque else light[ray].w
+    seen = 1.0 / (1.0 + exp(-light[ray]))
+    opacity = 1.0 if opaque else seen.w
     if spans is not None:
         opacity = opacity if spans[ray].x < spans[ray].y else 0.0
-    pixels.colour[ray], pixels.transmittance[ray], pixels.distance[ray] = (
-        opacity * xyz(light[ray]),
-        1.0 - opacity,
-        _NOTHING,
-    )
+    pixels.colour[ray], pixels.transmittance[ray], pixels.distance[ray] = opacity * xyz(seen), 1.0 - opacity, _NOTHING
 
 
 @kernel
 def premultiply_backward(ray: int, opaque: bool, light: Buffer, d_pixels: Blend) -> None:
-    """The gradient takes the place of `light`, and `d_pixels` is cleared for rays that will not be compared."""
-    d_colour, seen = d_pixels.colour[ray], light[ray]
+    """The gradient takes the place of `light`, and `d_pixels` is cleared for rays that will not be compared.
+
+    A plain backdrop soon saturates the sigmoid of every ray, so the way back from there keeps some slope.
+    """
+    d_colour, seen = d_pixels.colour[ray], 1.0 / (1.0 + exp(-light[ray]))
     d_opacity = dot(d_colour, xyz(seen)) - d_pixels.transmittance[ray]
-    light[ray] = vector(d_colour, 0.0) if opaque else vector(d_colour * seen.w, d_opacity)
+    d_seen, slope = vector(d_colour, 0.0) if opaque else vector(d_colour * seen.w, d_opacity), seen * (1.0 - seen)
+    light[ray] = d_seen * select(d_seen * light[ray] > 0.0, maximum(slope, _LEAST_SLOPE), slope)
     d_pixels.colour[ray] = d_pixels.transmittance[ray] = 0.0
 
 

@@ -1,7 +1,6 @@
 """A prior over light fields: a hypernetwork turns the code of each member of a family into a network's weights."""
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from rayloom.scene.protocols import Pixels
 from rayloom.scene.scene import History
 from rayloom.training.autograd import Learned, Tensors
 from rayloom.training.batches import LOSS_SCALE, Source
-from rayloom.training.pixel_batches import PixelBatch, mean_error, remember
+from rayloom.training.pixel_batches import PixelBatch, PixelTrainer, mean_error, remember
 from rayloom.training.priors import Family, Lottery, Prior
 from rayloom.training.stages import Job, Stage, warmed
 
@@ -103,16 +102,16 @@ class LightPrior(Prior):
         return scene, [Stage(1, lambda: CodeTrainer(self, scene, job), refines=True)]
 
 
-class _Trainer:
+class _Trainer(PixelTrainer):
     """Each step takes a few codes through the hypernetwork, and as many groups of rays through their networks."""
 
     burst, recordable = 8, False
-    figures: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, prior: LightPrior, job: Job, learned: Learned, *, codes: int, rays: int, rate: float) -> None:
         self.prior, self.learned, self.parameters, self.rate = prior, learned, learned.parameters, rate
         self.lottery, self.codes, self.rays, device = Lottery(job), codes, rays, prior.device
-        self.batch = PixelBatch(Source.of(job.photos, job.space).choosing(codes * rays), 0, codes * rays)
+        self.source = Source.of(job.photos, job.space).choosing(codes * rays)
+        self.batch = PixelBatch(self.source, 0, codes * rays)
         networks = torch.arange(codes, dtype=torch.int32, device=device).repeat_interleave(rays)
         groups = Grouping(codes, codes * rays, device).sort(codes * rays, networks)
         self._field = prior.light_field(prior.learned["codes"][:1].expand(codes, -1), prior.history)
@@ -128,7 +127,7 @@ class _Trainer:
         """Of the mean loss of each member's rays."""
         self._steps += 1
         self._seed.fill_((self._stream + self._steps) % 2**30)
-        self.batch.source.chosen.copy_(self.lottery.views(members, self.rays).view(-1))
+        self.source.chosen.copy_(self.lottery.views(members, self.rays).view(-1))
         self._field.weights.copy_(weights.view(-1))
         self._field.network.load()
         self._lookout.d_weights.zero_()
@@ -144,12 +143,6 @@ class _Trainer:
 
     def review(self) -> float:
         return mean_error([self.batch])
-
-    def state(self) -> dict[str, Tensor]:
-        return {"errors": self.batch.source.errors}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.batch.source.errors.copy_(expect(state, "errors", *self.batch.source.errors.shape))
 
 
 class PriorTrainer(_Trainer):

@@ -1,26 +1,23 @@
 """Fitting a light field to photographs, and to a teacher's rays from between their cameras."""
 
 import math
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from rayloom.baked.lessons import NEIGHBOURS, compare_renderings, nearest_cameras, shift_ray
 from rayloom.compute import devices, graphs
 from rayloom.compute.counters import count_up
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer, arange, to_float, to_int, uniform
 from rayloom.fields.light_field import LightField, Lookout
 from rayloom.geometry.rays import Rays
-from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Pixels
 from rayloom.training.batches import Source, Targets, draw_pixel
 from rayloom.training.corrections import Corrections
+from rayloom.training.new_views import NEIGHBOURS, compare_renderings, nearest_cameras, shift_ray
 from rayloom.training.optimiser import Parameter, drain
-from rayloom.training.pixel_batches import PixelBatch, mean_error, remember
+from rayloom.training.pixel_batches import PixelBatch, PixelTrainer, mean_error, remember
 from rayloom.training.stages import Job, warmed
 
 _FARTHEST_SHARE = 0.6  # of the way to each of two neighbouring cameras
@@ -62,11 +59,10 @@ class _Part(PixelBatch):
         self.taught, self.lookout, self.wanted = taught, Lookout(field, count), Pixels.empty(count, 3, field.device)
 
 
-class LightTrainer:
+class LightTrainer(PixelTrainer):
     """Of each step's `rays`, the share `taught` comes from the job's teacher, if it has one."""
 
     burst = 16
-    figures: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, field: LightField, job: Job, *, rays: int, taught: float, rate: float) -> None:
         self.field, self.job, self.rate = field, job, rate
@@ -135,9 +131,3 @@ class LightTrainer:
 
     def review(self) -> float:
         return mean_error([part for part in self._parts if not part.taught])
-
-    def state(self) -> dict[str, Tensor]:
-        return {"errors": self.source.errors}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.source.errors.copy_(expect(state, "errors", *self.source.errors.shape))

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -18,12 +17,11 @@ from rayloom.fields.primitive_scene import PrimitiveScene
 from rayloom.geometry.space import Space
 from rayloom.nn.primitives import march_primitives
 from rayloom.progress import log
-from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
 from rayloom.training.autograd import Learned, Tensors
 from rayloom.training.batches import LOSS_SCALE, Source
 from rayloom.training.bounds import pixels_across
-from rayloom.training.pixel_batches import PixelBatch, mean_error, remember
+from rayloom.training.pixel_batches import PixelBatch, PixelTrainer, mean_error, remember
 from rayloom.training.settings import setting
 from rayloom.training.stages import Job, Method, Stage, decayed
 from rayloom.volume.marching import MAX_STEPS_ACROSS
@@ -51,23 +49,22 @@ class Settings:
         return Decoder(self.primitives, self.voxels, self.code, self.width, self.channels)
 
 
-class _Trainer:
+class _Trainer(PixelTrainer):
     """On the CPU, each photograph of a step goes from its code to its gradients on one thread."""
 
     burst, recordable = 8, False
-    figures: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, scene: PrimitiveScene, job: Job) -> None:
         self._scene, self._settings = scene, Settings(**scene.history.settings)
-        settings, self._source = self._settings, Source.of(job.photos, job.space)
+        settings, self.source = self._settings, Source.of(job.photos, job.space)
         self._learned = Learned(scene.learned, scene.decoder.rates(tracked=bool(settings.tracked)))
         self.parameters, views = self._learned.parameters, job.team.share(settings.views)
         rays = -(-job.team.share(settings.batch) // views)
-        self._batches = [PixelBatch(self._source.choosing(1), part * rays, rays) for part in range(views)]
+        self._batches = [PixelBatch(self.source.choosing(1), part * rays, rays) for part in range(views)]
         times = [camera.time or 0 for camera in job.photos.cameras]
         self._moment_of = np.searchsorted(scene.moments.numpy(), times)
         self._by_time = np.array(sorted(job.photos.held, key=times.__getitem__))
-        self._seed, self._first_seed = self._source.chosen.new_zeros(1), job.stream
+        self._seed, self._first_seed = self.source.chosen.new_zeros(1), job.stream
         self._random, self._views = np.random.default_rng(), len(self._by_time)
 
     def plan(self, progress: float, steps: int) -> float:
@@ -113,12 +110,6 @@ class _Trainer:
 
     def review(self) -> float:
         return mean_error(self._batches)
-
-    def state(self) -> dict[str, Tensor]:
-        return {"errors": self._source.errors}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self._source.errors.copy_(expect(state, "errors", *self._source.errors.shape))
 
 
 def _defaults(job: Job) -> Settings:

@@ -1,6 +1,7 @@
 """Pixels of the photographs, for a scene that gives a ray's colour in its own way and not through the tracer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from rayloom.compute import graphs
 from rayloom.compute.kernels import kernel
 from rayloom.compute.language import Buffer
 from rayloom.geometry.rays import Rays
+from rayloom.scene.model_file import expect
 from rayloom.scene.protocols import Pixels
 from rayloom.training.batches import Source, Targets, compare, draw_pixel, remember_errors
 from rayloom.volume.compositing import Blend
@@ -44,3 +46,16 @@ def remember(batches: Sequence[PixelBatch]) -> None:
 def mean_error(batches: Sequence[PixelBatch]) -> float:
     weight, error = torch.cat([each.targets.tally for each in batches]).sum(0).tolist()
     return error / max(weight, 1e-9)
+
+
+class PixelTrainer:
+    """What trainers on such batches have in common: a checkpoint needs only where the photographs are still wrong."""
+
+    source: Source
+    figures: Mapping[str, float] = MappingProxyType({})
+
+    def state(self) -> dict[str, Tensor]:
+        return {"errors": self.source.errors}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.source.errors.copy_(expect(state, "errors", *self.source.errors.shape))
