@@ -84,9 +84,12 @@ def test_gradients_through_the_grad_network_match_finite_differences_of_the_inte
     count, solid = len(samples.ray), samples.step < 1e20
     d_depth, d_colour = torch.randn(count) * solid, torch.randn(count, 3)
 
+    places = samples.ray.argsort(stable=True).argsort()
+
     def loss():
-        tracer.trace()
-        density, colour = (each[:count].double() for each in tracer.batch.shading)
+        tracer.trace()  # which may place the rays in another order
+        rows = tracer.batch.samples.ray[:count].argsort(stable=True)[places]
+        density, colour = (each[rows].double() for each in tracer.batch.shading)
         return float(((density * samples.step)[solid] * d_depth[solid]).sum() + (colour * d_colour).sum())
 
     rows, slopes = torch.arange(count, dtype=torch.int32), Shading(d_depth * samples.step, d_colour)

@@ -44,6 +44,7 @@ def test_tuning_lowers_the_error_and_keeps_the_cells(form, trained, still_life):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_unbounded_scenes_bake_with_their_outer_boxes_and_sky(form, baked_outdoors, outdoors, landscape):
     scene = baked_outdoors(form)
     assert psnr(scene, landscape) > psnr(outdoors, landscape) - 1
@@ -90,6 +91,7 @@ def test_snerg_changes_with_the_view_before_any_tuning(trained, still_life):
     assert (shiny - wanted).square().mean() < 0.9 * (scene.render(camera).rgb - wanted).square().mean()
 
 
+@pytest.mark.slow
 def test_snergs_last_stage_changes_only_the_tiny_network_and_lowers_the_error(trained):
     volume, rows = baking.bake_volume(trained, Snerg, {}, lambda status: None)
     tuner = tuning.stages(volume, rows, Renderings(trained, volume.cells.side))[-1].start()
@@ -115,6 +117,7 @@ def test_a_baked_scene_is_a_field_with_depth_and_normals(form, baked, trained, s
     assert (marcher.trace(rays).colour - scene.trace(rays).colour).abs().mean() < 0.01
 
 
+@pytest.mark.slow
 def test_a_baked_scene_bakes_into_another_form(baked_outdoors, landscape):
     first = baked_outdoors("nerftree")
     assert psnr(rayloom.bake(first, steps=30, settings={"resolution": 128}), landscape) > psnr(first, landscape) - 1.5

@@ -34,6 +34,7 @@ def command(capture, output, *options):
 
 
 @pytest.mark.parametrize("share", [0.1, 0.6])
+@pytest.mark.slow
 def test_ctrl_c_saves_a_model_and_resuming_ends_where_one_run_would(still_life, trained, tmp_path, share):
     output, steps = tmp_path / "a.rayloom", trained.history.steps
     stopped = interrupt(still_life, output, share, steps=steps, device="cpu")
@@ -87,7 +88,7 @@ def test_resuming_a_finished_model_leaves_it_alone(still_life, wire, model):
     assert model.read_bytes() == before
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_stopped_command_resumes_with_the_same_schedule(still_life, trained, tmp_path, how):
     output, steps = tmp_path / "a.rayloom", trained.history.steps
     with subprocess.Popen(command(still_life, output, "--steps", str(steps), "--device", "cpu")) as process:

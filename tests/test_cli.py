@@ -92,6 +92,7 @@ def test_info_says_what_was_read_and_what_it_will_take(cli, landscape, still_lif
     assert (unposed["format"], unposed["images"]) == ("photographs", 64) and "no poses" in unposed["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_video_becomes_a_scene_in_one_command(cli, av, tmp_path, monkeypatch):
     cameras = [SCENES["landscape"].camera(2.5 * index, 15, 256) for index in range(24)]
     with av.open(str(tmp_path / "walk.mp4"), "w") as video:

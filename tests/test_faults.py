@@ -54,6 +54,7 @@ def clean(faultless):
 
 
 @pytest.mark.parametrize("fixture", ["still_life", "landscape"])
+@pytest.mark.slow
 def test_a_clean_capture_keeps_its_exposures_and_poses(fixture, request, faultless):
     scene, psnr = faultless(fixture)
     assert psnr > score(request.getfixturevalue(fixture), tolerance=0, exposure=0, poses=0) - 0.2
@@ -105,6 +106,7 @@ def test_drifting_exposure_is_found_and_the_mean_is_rendered(landscape, clean, t
     assert np.abs(trainers[0].corrections.exposures.log_gains - np.log(true_gains)).mean() < 0.02
 
 
+@pytest.mark.slow
 def test_shaken_poses_are_refined(still_life, trainers, device):
     capture = faults.with_shaken_poses(still_life, 0.25)
     assert score(capture, device) > score(capture, device, poses=0) + 1.5
@@ -137,6 +139,7 @@ def test_corrections_survive_resuming(still_life, tmp_path, trainers):
     assert (resumed.cameras.forward - stopped.cameras.forward).abs().mean() < 0.1 * moved
 
 
+@pytest.mark.slow
 def test_a_passer_by_leaves_no_ghost(landscape, tmp_path, device):
     capture = faults.with_passer_by(landscape, tmp_path)
     without_one = score(dataclasses.replace(capture, views=(*landscape.training, *capture.held_out)), device)

@@ -235,6 +235,7 @@ def test_the_hash_beats_sines_and_the_convex_hull(knobbly, sampled):
     assert hashed.score["iou"] > 0.96 > sines.score["iou"] > 0.5 > mesh.volume / mesh.convex_hull.volume
 
 
+@pytest.mark.slow
 def test_sampling_counts_in_the_budget(knobbly, monkeypatch):
     clock = iter([0.0, 100.0])
     monkeypatch.setattr("rayloom.api.fit.perf_counter", lambda: next(clock))

@@ -115,6 +115,7 @@ def test_the_sunny_side_is_brighter(cache):
 
 
 @pytest.mark.parametrize(("method", "floor"), [("frequency", 22), ("nglod", 33), ("acorn", 24)])
+@pytest.mark.slow
 def test_the_rivals_learn_it_too_and_their_files_open(source, cache, tmp_path, method, floor):
     scene = rayloom.fit(source.path, method=method, steps=200, device="cpu", output=tmp_path / "a")
     camera, loaded = scene.history.cameras[0].downscaled(25), rayloom.load(tmp_path / "a", device="cpu")

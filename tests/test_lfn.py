@@ -100,6 +100,7 @@ def test_it_beats_the_nearest_photograph(taught, still_life):
     assert rayloom.evaluate(taught, still_life).psnr > nearest_photograph_psnr(still_life) + 2
 
 
+@pytest.mark.slow
 def test_a_teachers_views_hold_it_together_between_few_photographs(trained, still_life):
     few = dataclasses.replace(still_life, views=(*still_life.training[:10], *still_life.held_out))
     options = {"method": "lfn", "steps": 1000, "device": "cpu"}

@@ -194,6 +194,7 @@ def test_a_larger_network_streams_its_weights_in_large_tiles():
     ("network", "architecture"),
     [(ODD_NETWORK, 86), (ODD_NETWORK, 90), (largest_resident(64, 86), 86), (largest_resident(128, 90), 90)],
 )
+@pytest.mark.slow
 def test_networks_that_fit_can_launch(network, architecture):
     assert_launchable(*compiled_launch(network, backward_source, architecture, training=False), architecture)
 

@@ -35,6 +35,7 @@ def test_it_beats_a_model_that_ignores_the_code(learned, octopus, still_score):
     assert rayloom.evaluate(learned, octopus).psnr > max(still_score + 5, 28)
 
 
+@pytest.mark.slow
 def test_it_follows_the_subject_from_a_point_cloud(octopus, still_score):
     scene = rayloom.train(octopus, steps=600, surface=octopus.source / "points.ply", **SMALL)
     assert not scene.history.settings["tracked"] and rayloom.evaluate(scene, octopus).psnr > still_score + 3

@@ -98,7 +98,7 @@ def test_gradients_match_finite_differences():
         def loss(moved, values=values):
             values.copy_(moved)
             field.after_update()
-            tracer.trace()
+            tracer.shader.shade(found.span)  # tracing again could place the rays in another order
             return sum((a[:count].double() * b).sum() for a, b in zip(tracer.batch.shading, slopes, strict=True))
 
         spacing = 2e-3 if values is field.weights else 1.0  # the base colours are halves

@@ -93,6 +93,7 @@ def test_one_finger_turns_it_and_two_zoom(page):
 
 
 @pytest.mark.parametrize("form", [None, "nerftree"])
+@pytest.mark.slow
 def test_other_scenes_are_baked_for_it(form, browser, trained, baked, still_life, tmp_path, monkeypatch, caplog):  # noqa: F811
     monkeypatch.setattr(bake, "_default_budget", lambda *_: bake.Budget(steps=30))
     scene = baked(form) if form else trained

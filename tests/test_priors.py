@@ -163,6 +163,7 @@ def test_a_picture_as_people_save_it_gives_the_same_scene(method, form, prior_by
 
 
 @each_method
+@pytest.mark.slow
 def test_it_learns_from_srns_layout_and_resumes(method, chairs, tmp_path):
     def stop(status):
         if status.task == "training" and status.done > 0.5:

@@ -21,6 +21,7 @@ def with_depth(capture, folder, scale_of):
 
 
 @pytest.mark.parametrize("scale", [1, 0.001, 0.5, 1.2, 5, 1000])
+@pytest.mark.slow
 def test_depth_in_another_unit_is_brought_into_that_of_the_poses(landscape, tmp_path, scale):
     capture = screened(with_depth(landscape, tmp_path, lambda index: scale))
     truth = photograph("landscape", capture.cameras[3])[1]

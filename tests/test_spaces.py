@@ -62,6 +62,7 @@ def photographed(cameras, folder):
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.slow
 def test_each_kind_is_recognised_and_trains_from_its_cameras_alone(kind, tmp_path, caplog):
     capture = photographed(LAYOUTS[kind](), tmp_path)
     with caplog.at_level(logging.INFO, "rayloom"):
@@ -110,6 +111,7 @@ def test_points_fit_the_box_to_a_room_and_strays_do_not_stretch_it():
     assert space.kind == "room" and 3.5 < space.radius < 4.5 and np.abs(space.normalise(walls)).max() < 1.1
 
 
+@pytest.mark.slow
 def test_a_turned_world_trains_as_well(trained, still_life):
     cameras = moved(still_life.cameras, rotation(1), 1, 0)
     views = (dataclasses.replace(view, camera=each) for view, each in zip(still_life.views, cameras, strict=True))
@@ -123,6 +125,7 @@ def fisheye(pinhole):
 
 
 @pytest.mark.parametrize("through", [fisheye, lambda pinhole: pinhole.panoramic().resized(160, 80)])
+@pytest.mark.slow
 def test_wide_lenses_train_a_scene_that_a_pinhole_can_see(through, landscape, tmp_path, device):
     capture = write_capture("landscape", tmp_path, size=96, views=48, test_views=3, through=through)
     scene = rayloom.train(capture, steps=1400, device=device)

@@ -61,6 +61,7 @@ def test_svox_renders_the_same_picture(svox, baked, still_life, tmp_path):
     assert (ours < 0.9).any(1).sum() > 5 and (theirs - ours).abs().max() < 0.02
 
 
+@pytest.mark.slow
 def test_an_unbounded_scene_gives_its_inner_box_and_says_so(baked_outdoors, tmp_path, caplog):
     scene = baked_outdoors("plenoctree")
     rayloom.export(scene, tmp_path / "tree.npz")

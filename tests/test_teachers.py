@@ -35,6 +35,7 @@ def test_its_own_teacher_comes_out_of_the_budget(whole_run):
 
 
 @pytest.mark.parametrize(("task", "done"), [("teacher", 0.5), ("teacher", 1), ("training", 0.1), ("training", 0.5)])
+@pytest.mark.slow
 def test_resuming_at_any_stage_ends_where_one_run_would(task, done, whole_run, small, tmp_path):
     def stop(status):
         if status.task == task and status.done >= done:

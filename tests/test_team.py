@@ -75,6 +75,7 @@ def test_every_method_keeps_the_processes_copies_alike(still_life, forward_facin
     assert first.splitlines() == second.splitlines() and len(first.splitlines()) == len(METHODS)
 
 
+@pytest.mark.slow
 def test_a_death_ends_the_run_and_any_number_of_processes_resumes_it(still_life, tmp_path):
     model, checkpoint = tmp_path / "a", tmp_path / "a.checkpoint"
     line = training(still_life, model, "--seconds", 6, "--set", "log2_entries=14")

@@ -51,6 +51,7 @@ def test_the_occupancy_grid_drops_empty_space(trained):
     assert 0.005 < trained.sampler.occupancy.cells.float().mean() < 0.15
 
 
+@pytest.mark.slow
 def test_origin_and_scale_do_not_matter(trained, still_life):
     def moved(camera):
         pose = camera.pose.copy()
@@ -119,6 +120,7 @@ def test_an_object_before_a_plain_backdrop_needs_no_alpha_channel(wire, tmp_path
     assert rayloom.evaluate(scene, capture).psnr > 35
 
 
+@pytest.mark.slow
 def test_a_distant_background_goes_into_the_outer_boxes_and_the_sky(landscape):
     scene = rayloom.train(landscape, steps=3000)
     score = rayloom.evaluate(scene, landscape).psnr
@@ -150,6 +152,7 @@ def test_a_budget_in_seconds_is_spent(still_life):
     assert rayloom.train(still_life, seconds=0.3).history.seconds >= 0.3
 
 
+@pytest.mark.slow
 def test_the_papers_sizes_train(still_life):
     paper = {"levels": 16, "features": 2, "log2_entries": 19, "coarsest": 16, "finest": 2048, "colour_layers": 2}
     assert rayloom.evaluate(rayloom.train(still_life, steps=300, settings=paper), still_life).psnr > 21

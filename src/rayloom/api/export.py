@@ -27,9 +27,10 @@ from rayloom.files import FilePath, check_free
 from rayloom.geometry.boxes import Box
 from rayloom.progress import Progress, log, silent
 from rayloom.scene.scene import Scene
-from rayloom.signals.fitted import named
+from rayloom.signals.fitted import Fitted, named
 from rayloom.signals.image import FittedImage, Region
 from rayloom.signals.shape import FittedShape
+from rayloom.training.bounds import pixels_across
 from rayloom.volume.volume_scene import VolumeScene
 
 _RESOLUTION, _TEXTURED_FACES, _TEXTURE_SIZE = 320, 50_000, 2048
@@ -46,6 +47,13 @@ class Exported:
     faces: int | None = None
 
 
+def _usual_resolution(scene: Scene) -> int:
+    """Cells that are finer than the photographs' pixels add time, and no detail."""
+    if isinstance(scene, Fitted) or scene.space.boxes > 1:
+        return _RESOLUTION
+    return min(max(round(pixels_across(scene.space, scene.history.viewpoints)), _RESOLUTION // 2), _RESOLUTION)
+
+
 def extract_mesh(
     scene: Scene,
     *,
@@ -60,7 +68,7 @@ def extract_mesh(
 
     Args:
         crop: the part to mesh. By default it is all of a bounded scene, and a note says which part of another.
-        resolution: cells along the surface's longest side, from 32 to 768; 320 by default.
+        resolution: cells along the surface's longest side, from 32 to 768; 320, or fewer for small photographs.
         faces: simplify to so many. With a texture it is 50,000 by default; at most 500,000, and
             one for every 16 texels.
         texture: also paint a texture, of `texture_size` texels a side: from 256 to 8192, and 2048 by default.
@@ -84,7 +92,7 @@ def extract_mesh(
     from rayloom.exports.meshing import build_mesh
 
     with threads.exclusive():
-        box, resolution = (crop or default_box(scene)).in_space(scene.space), resolution or _RESOLUTION
+        box, resolution = (crop or default_box(scene)).in_space(scene.space), resolution or _usual_resolution(scene)
         if isinstance(scene, FittedShape):
             return zero_level(scene, box, resolution=resolution, faces=faces, progress=progress)
         return build_mesh(scene, box, resolution=resolution, faces=faces, texture_size=texture_size, progress=progress)

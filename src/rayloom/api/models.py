@@ -10,6 +10,7 @@ from rayloom.api.signals import at_detail, open_fitted
 from rayloom.baked.textures import Textures
 from rayloom.baked.volume import BakedVolume
 from rayloom.compute import devices
+from rayloom.compute.team import own_device
 from rayloom.editing import edited_scene
 from rayloom.errors import RayloomError
 from rayloom.files import FilePath
@@ -64,18 +65,21 @@ def find_form(name: str) -> type[BakedVolume] | type[Textures]:
     return pkgutil.resolve_name(FORMS[name])
 
 
-def choose_device(name: Device) -> torch.device:
+def choose_device(name: Device, *, distributed: bool = False) -> torch.device:
+    name = own_device(name) if distributed else name
     if name is None and (reason := devices.unused_gpu()):
         log.warning("using the CPU: %s", reason)
     return devices.choose(name)
 
 
-def load(path: FilePath, *, device: Device = None, detail: float | None = None) -> Scene:
+def load(path: FilePath, *, device: Device = None, detail: float | None = None, distributed: bool = False) -> Scene:
     """Opens a model file on `device`: "cpu", "cuda" or "cuda:N", and the best one by default.
 
-    `detail` chooses one of nglod's levels, or a blend of two.
+    `detail` chooses one of nglod's levels, or a blend of two. If `distributed`, each of torchrun's processes takes
+    its own GPU.
     """
-    return at_detail(open_scene(Path(path), model_file.read(Path(path)), choose_device(device)), detail)
+    where = choose_device(device, distributed=distributed)
+    return at_detail(open_scene(Path(path), model_file.read(Path(path)), where), detail)
 
 
 def open_scene(path: Path, contents: model_file.Contents, device: torch.device) -> Scene:

@@ -147,7 +147,7 @@ def _save(scene: Scene, model: Path) -> None:
 def _default_budget(photos: Photos, *, bounded: bool) -> Budget:
     if photos.members:
         return Budget(seconds=150 if devices.is_gpu(photos.device) else 600)
-    size = min(max(math.sqrt(photos.pixel_count / _TYPICAL_PIXELS), 0.25), 2)
+    size = min(max(math.sqrt(photos.pixel_count / _TYPICAL_PIXELS), 1 if photos.moving else 0.25), 2)
     return Budget(seconds=round((15 if devices.is_gpu(photos.device) else 60) * size * (1 if bounded else 2)))
 
 

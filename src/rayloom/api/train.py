@@ -13,7 +13,7 @@ from rayloom.api.runs import Recipe, Run, begun, resumed
 from rayloom.captures.capture import Capture
 from rayloom.captures.screening import screened
 from rayloom.compute import devices, threads
-from rayloom.compute.team import SOLO, Team, join, own_device
+from rayloom.compute.team import SOLO, Team, join
 from rayloom.errors import RayloomError
 from rayloom.exports.curves import check_plot, plotting
 from rayloom.files import FilePath
@@ -74,7 +74,7 @@ def train(
         RayloomError: for bad input; `DivergedError`, if training fails.
         Interrupted: after Ctrl-C.
     """
-    budget, where = checked_budget(seconds, steps), choose_device(own_device(device) if distributed else device)
+    budget, where = checked_budget(seconds, steps), choose_device(device, distributed=distributed)
     recipe = Recipe.checked(method, budget, preset, settings, seed).starting_from(teacher, surface, where)
     team, model = join(where) if distributed else SOLO, None if output is None else Path(output)
     plot = Path(plot) if plot is not None and team.leads else None

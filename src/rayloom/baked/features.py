@@ -5,12 +5,14 @@ An autoencoder finds them: its encoder reads a voxel's harmonics, and its decode
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rayloom.baked.deferred import NETWORK, OPACITY
 from rayloom.baked.harmonic_voxels import FUNCTIONS
 from rayloom.baked.projection import DIRECTIONS, cap_directions
 from rayloom.baked.volume import Projected
 from rayloom.compute import devices
+from rayloom.compute.mlp.choice import evaluator
 from rayloom.compute.mlp.network import Layer, Network, Output
 from rayloom.nn.encoding import spherical_harmonics
 from rayloom.training.optimiser import Optimiser, Parameter
@@ -28,19 +30,12 @@ def _description(voxels: Projected, harmonics: Tensor) -> Tensor:
     return torch.cat([changes, voxels.colour - 0.5, 2 * side, torch.ones_like(side[:, :1])], 1)
 
 
-def _channels(encoder: Tensor, described: Tensor, colour: Tensor) -> Tensor:
-    (code,) = _ENCODER.evaluate(encoder, described)
+def _channels(code: Tensor, colour: Tensor) -> Tensor:
     return torch.cat([colour + _COLOUR_REACH * code[:, :3], 0.5 + _FEATURE_REACH * code[:, 3:]], 1).clamp(0, 1)
 
 
-def _shading(decoder: Tensor, channels: Tensor, harmonics: Tensor) -> Tensor:
-    """With centred inputs of about unit size, which it learns from far sooner."""
-    centred = torch.nn.functional.pad(_CHANNEL_GAIN * (channels - 0.5), (0, 1), value=1)
-    return NETWORK.evaluate(decoder, centred, _HARMONIC_GAIN * harmonics)[0]
-
-
 def _for_plain_inputs(decoder: Tensor) -> Tensor:
-    """Folds the centring of `_shading` into the first layer, where the opacity serves as a bias."""
+    """Folds the centring of its inputs into the first layer, where the opacity serves as a bias."""
     of_channels, of_harmonics = (block.of(decoder) for block in NETWORK.blocks[:2])
     of_channels[:, :OPACITY] *= _CHANNEL_GAIN
     of_channels[:, OPACITY] -= 0.5 * of_channels[:, :OPACITY].sum(1)
@@ -51,38 +46,50 @@ def _for_plain_inputs(decoder: Tensor) -> Tensor:
 class FeatureCoder:
     """Fits itself to `examples`, the more to those that are seen more. `decoder` are the tiny network's weights."""
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
     def __init__(self, examples: Projected) -> None:
-        examples = Projected._make(column.clone() for column in examples)  # autograd takes no inference tensors
         device, generator = examples.colour.device, torch.Generator().manual_seed(0)
         self._harmonics = spherical_harmonics(cap_directions().flatten(0, 1).to(device))
         weights = []
         for network in (_ENCODER, NETWORK):
             initial = network.initial_weights(generator)
             network.blocks[-1].of(initial).mul_(_LAST_LAYER_GAIN)
-            weights.append(initial.to(device).requires_grad_())
+            weights.append(initial.to(device))
         batch, most = _ON_GPU if devices.is_gpu(device) else _ON_CPU
         steps = min(1 + _PASSES * len(examples.cap) // batch, most)
         picks = torch.multinomial(examples.seen.cpu(), steps * batch, True, generator=generator).view(steps, batch)
         turns = torch.randint(DIRECTIONS, picks.shape, generator=generator)
         self._fit(weights, examples, picks.to(device), turns.to(device))
-        self._encoder, self.decoder = weights[0].detach(), _for_plain_inputs(weights[1].detach())
+        self._encoder, self.decoder = weights[0], _for_plain_inputs(weights[1])
 
     def _fit(self, weights: list[Tensor], examples: Projected, picks: Tensor, turns: Tensor) -> None:
-        described, (encoder, decoder) = _description(examples, self._harmonics), weights
-        optimiser = Optimiser([Parameter(each.detach(), torch.zeros_like(each)) for each in weights])
+        """The decoder gets centred inputs of about unit size, which it learns from far sooner."""
+        described, count = _description(examples, self._harmonics), picks.shape[1]
+        encoder, decoder = map(evaluator, (_ENCODER, NETWORK), weights)
+        optimiser = Optimiser([Parameter(each, torch.zeros_like(each)) for each in weights])
+        d_encoder, d_decoder = (each.gradient for each in optimiser.parameters)
+        code, shading, d_centred = (described.new_empty(count, width) for width in (OPACITY, 3, OPACITY + 1))
+        reaches = code.new_tensor([_COLOUR_REACH] * 3 + [_FEATURE_REACH] * (OPACITY - 3))
         for step, (voxels, turn) in enumerate(zip(picks, turns, strict=True)):
-            harmonics = self._harmonics[examples.cap[voxels] + turn]
-            logits = harmonics[:, None, :FUNCTIONS] @ examples.coefficients[voxels].view(-1, FUNCTIONS, 3)
-            channels = _channels(encoder, described[voxels], examples.colour[voxels])
-            error = channels[:, :3] + _shading(decoder, channels, harmonics) - 0.5 - logits[:, 0].sigmoid()
-            gradients = torch.autograd.grad(error.square().sum(), weights)
-            for parameter, gradient in zip(optimiser.parameters, gradients, strict=True):
-                parameter.gradient.copy_(gradient)
+            encoder.load()
+            decoder.load()
+            given, colour, cap, coefficients = (
+                each.index_select(0, voxels)
+                for each in (described, examples.colour, examples.cap, examples.coefficients)
+            )
+            harmonics = self._harmonics.index_select(0, cap + turn)
+            wanted = (harmonics[:, None, :FUNCTIONS] @ coefficients.view(-1, FUNCTIONS, 3))[:, 0].sigmoid()
+            encoder.forward(count, [given], [code])
+            channels = _channels(code, colour)
+            inputs = pad(_CHANNEL_GAIN * (channels - 0.5), (0, 1), value=1), _HARMONIC_GAIN * harmonics
+            decoder.forward(count, inputs, [shading])
+            error = channels[:, :3] + shading - 0.5 - wanted
+            decoder.backward(count, None, inputs, [error], [d_centred, None], d_decoder)
+            d_channels = _CHANNEL_GAIN * d_centred[:, :OPACITY] + pad(error, (0, OPACITY - 3))
+            d_code = d_channels * reaches * (channels.frac() > 0)  # none where it was clamped
+            encoder.backward(count, None, [given], [d_code], [None], d_encoder)
             optimiser.set_rate(_RATE * (1 - step / len(picks)))
             optimiser.step()
 
     def channels(self, voxels: Projected) -> Tensor:
         """(voxels, 7) from 0 to 1: the diffuse colour, and the features."""
-        return _channels(self._encoder, _description(voxels, self._harmonics), voxels.colour)
+        return _channels(_ENCODER.evaluate(self._encoder, _description(voxels, self._harmonics))[0], voxels.colour)

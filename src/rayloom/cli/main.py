@@ -1,5 +1,6 @@
 """The entry point: every failure that a user can fix becomes one line and exit status 2."""
 
+import gc
 import logging
 import re
 import sys
@@ -49,4 +50,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # Python's exit would search all of PyTorch's objects for cycles
+    sys.exit(status)

@@ -52,12 +52,10 @@ _OF_CAMERAS, _OF_IMAGES = (
 @json_option
 def render(model: Path, output: Path, detail: float | None, device: str | None, as_json: bool, **options: Any) -> None:
     """Render a model to pictures or a video. A fitted image needs no cameras."""
-    from rayloom.compute.team import own_device
-
     paths = sum(bool(options[name]) for name in ("cameras", "orbit", "fly"))
     if paths > 1 or (options["world"] and not options["cameras"]):
         raise click.UsageError(_ONE_PATH)
-    scene = rayloom.load(model, device=own_device(device), detail=detail)
+    scene = rayloom.load(model, device=device, detail=detail, distributed=True)
     is_image = isinstance(scene, rayloom.FittedImage)
     for name in _OF_CAMERAS if is_image else _OF_IMAGES:
         if click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT:

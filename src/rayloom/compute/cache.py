@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import gc
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rayloom.collector import without_collection
 from rayloom.compute.arguments import Record
 from rayloom.compute.language import Function
 from rayloom.errors import RayloomError
@@ -44,18 +44,6 @@ def describe(value: Any) -> str:
     if isinstance(value, Record):
         return repr((describe(value.kind), [describe(field) for field in value.fields]))
     return repr((value.__name__, getattr(value, "_fields", None)) if callable(value) else value)
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """A compiler makes so many objects that looking for cycles among them takes a tenth of its time, or more."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def cached(name: str, inputs: tuple[Any, ...], build: Callable[[], bytes]) -> bytes:

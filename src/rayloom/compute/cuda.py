@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from rayloom.compute import cache
+from rayloom.collector import without_collection
 from rayloom.compute.arguments import Signature
 from rayloom.compute.language import Function
 
@@ -165,7 +165,7 @@ def capture(launch_all: Callable[[], None], device: torch.device) -> Callable[[]
     """A function that replays the launches as one CUDA graph."""
     graph = torch.cuda.CUDAGraph()
     with (
-        cache.without_collection(),  # freeing an older graph meanwhile would spoil the capture
+        without_collection(),  # freeing an older graph meanwhile would spoil the capture
         torch.cuda.device(device),
         torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"),
     ):

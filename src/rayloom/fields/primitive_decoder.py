@@ -13,7 +13,7 @@ from rayloom.training.autograd import Tensors
 
 _RATES = {"voxels": 1, "latent": 0.05, "hidden": 0.03, "look_hidden": 0.03, "look": 0.02, "kernel": 0.02}
 _RATES |= {"pose": 0.03, "motion": 0.003, "codes": 0.01}
-_SWAY_RATE, _FIRST_OPACITY = 0.003, 0.3
+_SWAY_RATE, _FIRST_OPACITY = 0.1, 0.3
 _LOOK_HIDDEN, _LOOK_CHANNELS = 16, 4
 _BOXES_PER_NODE = 8
 _CLOCK_SHARE, _CLOCK_SIZE = 0.25, 0.3  # of a code, where meshes give the rest
@@ -73,7 +73,7 @@ class Decoder(NamedTuple):
         }
 
     def rates(self, *, tracked: bool) -> dict[str, float]:
-        return _RATES | {"sway": 0 if tracked else _SWAY_RATE}
+        return _RATES if tracked else _RATES | {"sway": _SWAY_RATE, "codes": 0}
 
     def initial(self, guides: Guides, times: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
         """A code starts as the main components of its tracked guide mesh, from which the guide's decoder is solved.
@@ -97,6 +97,16 @@ class Decoder(NamedTuple):
         tensors["kernel"] = torch.cat([own, waves[1][..., None].expand(-1, -1, 4)]).flatten(1)
         tensors["voxels"].view(self.boxes, -1, 4)[..., 3] = (_FIRST_OPACITY / guides.sizes[:, 2:]).log()
         return tensors
+
+    def key_codes(self, moments: int) -> Tensor:
+        """Without meshes, each value of a code stands for a key moment, and those between two are mixed."""
+        places = torch.linspace(0, min(self.code, moments) - 1, moments)
+        return (1 - (places[:, None] - torch.arange(self.code)).abs()).clamp(min=0)
+
+    def hand_over(self, tensors: Tensors, key: int) -> None:
+        """Starts a key moment as the one before it stands."""
+        for rows in (tensors["sway"], tensors["hidden"], tensors["look_hidden"][3:]):
+            rows[key] = rows[key - 1]
 
     def skin(self, tensors: Tensors) -> Tensor:
         """(3 · boxes, nodes) how the guide's corners follow some of its places, which are evenly spread."""

@@ -17,6 +17,7 @@ from rayloom.fields.primitive_scene import PrimitiveScene
 from rayloom.geometry.space import Space
 from rayloom.nn.primitives import march_primitives
 from rayloom.progress import log
+from rayloom.scene.model_file import expect
 from rayloom.scene.scene import History
 from rayloom.training.autograd import Learned, Tensors
 from rayloom.training.batches import LOSS_SCALE, Source
@@ -28,7 +29,7 @@ from rayloom.volume.marching import MAX_STEPS_ACROSS
 
 _MOST_POINTS, _FEWEST_POINTS = 2**15, 16
 _FIRST_STEPS = 64
-_FOLLOWING_SHARE, _LATE_BIAS = 0.5, 0.3
+_FOLLOWING_SHARE, _LATE_BIAS = 0.5, 0.15
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,18 @@ class _Trainer(PixelTrainer):
         self._moment_of = np.searchsorted(scene.moments.numpy(), times)
         self._by_time = np.array(sorted(job.photos.held, key=times.__getitem__))
         self._seed, self._first_seed = self.source.chosen.new_zeros(1), job.stream
+        self._keys = torch.tensor([1])  # how many key moments have joined
         self._random, self._views = np.random.default_rng(), len(self._by_time)
 
     def plan(self, progress: float, steps: int) -> float:
         """A guide that must learn to move follows the subject from its first moment on, one moment after another."""
         self._random = np.random.default_rng([self._first_seed, steps])
         if not self._settings.tracked:
-            reached = int(len(self._scene.moments) * progress / _FOLLOWING_SHARE)
+            codes = self._scene.learned["codes"]
+            reached = min(int(len(codes) * progress / _FOLLOWING_SHARE), len(codes) - 1)
+            for key in range(int(self._keys), int(codes[: reached + 1].any(0).sum())):
+                self._scene.decoder.hand_over(self._scene.learned, key)
+                self._keys += 1
             self._views = max(int((self._moment_of[self._by_time] <= reached).sum()), 1)
         return self._settings.rate * min((steps + self.burst) / _FIRST_STEPS, decayed(progress))
 
@@ -110,6 +116,13 @@ class _Trainer(PixelTrainer):
 
     def review(self) -> float:
         return mean_error(self._batches)
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | {"keys": self._keys}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        self._keys.copy_(expect(state, "keys", 1).clamp(min=1))
 
 
 def _defaults(job: Job) -> Settings:
@@ -155,12 +168,15 @@ def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], devi
 
 def _create(history: History, job: Job) -> PrimitiveScene:
     moments = torch.tensor(sorted({camera.time or 0 for camera in history.cameras}), dtype=torch.float64)
-    tracks = _tracks(job)
+    tracks = _tracks(job)[: None if history.settings["tracked"] else 1]
     guides = guides_for(tracks, min(history.settings["primitives"], tracks.shape[1] // 4))
     history.settings["primitives"] = len(guides.sizes)
     rig = {each.pose.tobytes(): dataclasses.replace(each, time=None) for each in history.cameras}
     history.other_cameras = list(rig.values())
-    tensors = Settings(**history.settings).decoder().initial(guides, moments, torch.Generator().manual_seed(job.seed))
+    decoder = Settings(**history.settings).decoder()
+    tensors = decoder.initial(guides, moments, torch.Generator().manual_seed(job.seed))
+    if not history.settings["tracked"]:
+        tensors["codes"] = decoder.key_codes(len(moments))
     tensors |= {"moments": moments, "backdrop": job.photos.backdrop.cpu()}
     return _restore(history, job.space, tensors, job.photos.device)
 

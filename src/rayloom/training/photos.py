@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,15 +83,19 @@ def shows_something(pixel: Vector, backdrop: Vector) -> bool:
 
 
 @kernel
-def find_coverage(tile: int, layout: Layout, view: int, pixels: Buffer, backdrop: Buffer, contents: Buffer) -> None:
-    corner, extent = tile_corner(layout, view, tile)
+def find_coverage(tile: int, layout: Layout, views: Buffer, pixels: Buffer, backdrop: Buffer, contents: Buffer) -> None:
+    """`views` has each tile's view, or -1 if that is not held."""
+    view = views[tile]
+    if view < 0:
+        return
+    corner, extent = tile_corner(layout, view, tile - layout.first_tile[view])
     found, masked = False, 0
     for row in range(extent.y):
         for column in range(extent.x):
             pixel = pixels[pixel_index(layout, view, corner + vector(column, row))]
             found |= shows_something(pixel, backdrop[0])
             masked += 1 if pixel.w == IGNORED else 0
-    contents[layout.first_tile[view] + tile] = _MASKED if masked == extent.x * extent.y else 1 if found or masked else 0
+    contents[tile] = _MASKED if masked == extent.x * extent.y else 1 if found or masked else 0
 
 
 def _read(view: View) -> Tensor:
@@ -107,20 +111,6 @@ def _read(view: View) -> Tensor:
 def _typical_depth(views: Sequence[View]) -> float:
     known = (depth[depth > 0] for view in views if (depth := view.read_depth()) is not None)
     return next((float(np.median(values)) for values in known if len(values)), 1.0)
-
-
-def _border(image: Tensor) -> Tensor:
-    """(4 sides, 16 places, 4) of a (height, width, 4) image."""
-    sides = (image[0], image[-1], image[:, 0], image[:, -1])
-    return torch.stack([side[torch.arange(1, 32, 2, device=side.device) * len(side) // 32] for side in sides])
-
-
-def _masks_outline_a_subject(pictures: Collection[Tensor], team: Team) -> bool:
-    """Rather than a lens's circle or a frame, which stay the same. Merely ignored, its surroundings would be fog."""
-    around = torch.stack([(_border(picture)[..., 3] == IGNORED).float().mean() for picture in pictures])
-    shares = torch.stack([(picture[::4, ::4, 3] == IGNORED).float().mean() for picture in pictures])
-    around, shares = team.joined(around), team.joined(shares)
-    return bool(around.mean() > _MASKED_BORDER and shares.min() > _CLEAR_TILES and shares.std(correction=0) > _CHANGING)
 
 
 def _share_of(views: int, members: Sequence[Member], team: Team) -> list[int]:
@@ -156,6 +146,7 @@ class Photos:
         self.cameras, self.device, self.team = [view.camera for view in views], device, team
         self.moving, self.members = len({camera.time for camera in self.cameras}) > 1, _members(views)
         self.held = _share_of(len(views), self.members, team)
+        self._is_held = (torch.tensor(self.held).bincount(minlength=len(views)) > 0).to(device)
         self.layout = Layout.of(self.cameras, device, self.held)
         self.pixel_count = sum(camera.width * camera.height for camera in self.cameras)
         self.tile_shapes: list[list[int]] = self.layout.tiles.flip(1).tolist()
@@ -165,7 +156,7 @@ class Photos:
         self.depth = torch.zeros(count * has_depth, dtype=devices.compact_float(device), device=device)
         self.depth_unit = _typical_depth(views)
         self.fingerprint = int(team.numbers(self._load(views, progress))[0])
-        if all(view.masks for view in views) and _masks_outline_a_subject(self.pictures.values(), team):
+        if all(view.masks for view in views) and self._masks_outline_a_subject():
             log.warning("every mask outlines a subject, so what lies around it is taken to be empty")
             for picture in self.pictures.values():
                 picture[..., 3].masked_fill_(picture[..., 3] == IGNORED, 0)
@@ -204,12 +195,22 @@ class Photos:
         """Of values for all tiles, or of as many for each view: those of whichever process holds the view."""
         if self.team.size == 1:
             return values
-        held = torch.tensor(self.held, device=self.device).bincount(minlength=len(self.cameras))
+        held = self._is_held
         counts = self.layout.tiles.prod(1) if len(values) == len(self.covered) else len(values) // len(held)
         return self.team.combine(values * held.repeat_interleave(counts).to(values.dtype))
 
     def _borders(self) -> Tensor:
-        return torch.stack([_border(picture) for picture in self.pictures.values()])
+        """(held views, 4 sides, 16 places, 4)."""
+        width, height = self.layout.size[self._is_held].long().T[..., None]
+        across, down = (torch.arange(1, 32, 2, device=self.device) * side // 32 for side in (width, height))
+        places = torch.stack([across, (height - 1) * width + across, down * width, down * width + width - 1], 1)
+        return self.pixels[self.layout.first_pixel[self._is_held][:, None, None] + places]
+
+    def _masks_outline_a_subject(self) -> bool:
+        """Rather than a lens's circle or a frame, which stay the same. If ignored, its surroundings would be fog."""
+        shares = torch.stack([(each[::4, ::4, 3] == IGNORED).float().mean() for each in self.pictures.values()])
+        around, shares = self.mean(self._borders()[..., 3] == IGNORED), self.team.joined(shares)
+        return bool(around > _MASKED_BORDER and shares.min() > _CLEAR_TILES and shares.std(correction=0) > _CHANGING)
 
     @property
     def varies(self) -> bool:
@@ -243,14 +244,13 @@ class Photos:
 
     def _cover(self, backdrop: Tensor) -> float:
         """Returns the share of tiles that are empty."""
-        counts = [rows * columns for rows, columns in self.tile_shapes]
-        self.backdrop = backdrop.byte()
-        contents = torch.zeros(sum(counts), dtype=torch.uint8, device=self.device)
-        for view in self.held:
-            find_coverage(counts[view], self.layout, view, self.pixels, self.backdrop, contents)
+        numbers = torch.arange(len(self.cameras), dtype=torch.int32, device=self.device)
+        views = numbers.where(self._is_held, -1).repeat_interleave(self.layout.tiles.prod(1))
+        self.backdrop, contents = backdrop.byte(), torch.zeros_like(views, dtype=torch.uint8)
+        find_coverage(len(views), self.layout, views, self.pixels, self.backdrop, contents)
         self.team.combine(contents, "max")
         self.covered, self.masked = contents > 0, contents == _MASKED
-        return 1 - int(self.covered.count_nonzero()) / sum(counts)
+        return 1 - int(self.covered.count_nonzero()) / len(views)
 
     def by_view(self, tiles: Tensor) -> list[Tensor]:
         """Values for all tiles, as one (rows, columns) view for each photograph."""
