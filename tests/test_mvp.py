@@ -11,6 +11,7 @@ import trimesh
 from PIL import Image
 
 import rayloom
+from rayloom.captures.screening import screened
 from rayloom.captures.tracks import read_tracks
 from rayloom.cli.main import run
 from rayloom.geometry.stage import Stage
@@ -40,6 +41,10 @@ def test_it_follows_the_subject_from_a_point_cloud(octopus, still_score):
     scene = rayloom.train(octopus, steps=600, surface=octopus.source / "points.ply", **SMALL)
     assert not scene.history.settings["tracked"] and rayloom.evaluate(scene, octopus).psnr > still_score + 3
     assert (scene.at(0).primitives(EYE).centres - scene.at(0.5).primitives(EYE).centres).norm(dim=1).mean() > 0.03
+
+
+def test_a_rigs_next_camera_is_no_fold(octopus):
+    assert screened(octopus).notes == ()
 
 
 def test_the_code_moves_the_boxes_and_the_view_changes_only_their_colours(learned):
@@ -127,4 +132,11 @@ def test_meshes_that_are_not_tracked_and_scenes_with_surroundings_are_refused(oc
     refused("has 8 meshes for 9 moments", surface=meshes)
     trimesh.creation.icosphere().apply_translation((50, 0, 0)).export(tmp_path / "far.obj")
     refused("too little of the surface", surface=tmp_path / "far.obj")
+    cloud = trimesh.load(octopus.source / "points.ply").vertices
+    np.savetxt(tmp_path / "y up.xyz", cloud[:, [0, 2, 1]] * [1, 1, -1])
+    refused("lies beside the subject", surface=tmp_path / "y up.xyz")
+    views = (dataclasses.replace(view, camera=dataclasses.replace(view.camera, time=None)) for view in octopus.views)
+    timeless = dataclasses.replace(octopus, views=tuple(views))
+    for options in ({}, {"surface": octopus.source / "points.ply"}):
+        refused("frames have no times", timeless, **options)
     refused("nothing around it", dataclasses.replace(landscape, views=landscape.views[:8]))

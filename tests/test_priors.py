@@ -143,7 +143,7 @@ def test_the_commands_go_from_a_prior_to_frames(method, prior_by, chairs, chair,
 
 
 @each_method
-@pytest.mark.parametrize("form", ["on white", "on green", "larger", "masked"])
+@pytest.mark.parametrize("form", ["on white", "a JPEG", "on green", "larger", "masked"])
 def test_a_picture_as_people_save_it_gives_the_same_scene(method, form, prior_by, chair, tmp_path):
     view, camera = chair.views[0], chair.cameras[0]
     image = Image.open(view.image)
@@ -156,7 +156,7 @@ def test_a_picture_as_people_save_it_gives_the_same_scene(method, form, prior_by
         behind = Image.new("RGBA", image.size, {"on green": "lime", "masked": "grey"}.get(form, "white"))
         image = Image.alpha_composite(behind, image).convert("RGB")
     (tmp_path / "images").mkdir()
-    image.save(tmp_path / "images/a.png")
+    image.save(tmp_path / "images/a.png", "JPEG" if form == "a JPEG" else "PNG", quality=90)
     write_transforms(tmp_path / "transforms.json", [camera], ["images/a.png"])
     clean, saved = (picture(prior_by(method), each, chair.cameras[3]) for each in (only(chair, view), tmp_path))
     assert (clean - saved).abs().mean() < (0.002 if form == "larger" else 0.25 * (1 - clean).mean())
@@ -203,6 +203,24 @@ def test_a_family_without_a_split_holds_out_whole_members(chairs):
     assert len(family.held_out) == 5 * 8
 
 
+def test_previews_do_not_hide_a_family_and_skipped_folders_are_counted(chairs, tmp_path):
+    shutil.copytree(chairs.source / "test", tmp_path / "train")
+    for number in range(5):
+        shutil.copy(chairs.views[0].image, tmp_path / f"{number}.png")
+    (tmp_path / "train/00001/transforms.json").unlink()
+    (tmp_path / "test_set").mkdir()
+    (tmp_path / "train/00002").rename(tmp_path / "test_set/00002")
+    family = rayloom.load_capture(tmp_path)
+    assert (family.members, len(family.held_out)) == (4, 12) and "such as train/00001" in family.notes[0]
+
+
+def test_small_jpegs_on_white_show_objects(chairs, tmp_path):
+    shutil.copytree(chairs.source / "test", tmp_path, dirs_exist_ok=True)
+    for view in rayloom.load_capture(tmp_path).views:
+        over_white(view).save(view.image, "JPEG", quality=90)
+    assert rayloom.info(tmp_path)["space"]["kind"] == "object"
+
+
 def test_members_in_worlds_of_their_own_are_refused(chairs, tmp_path):
     shutil.copytree(chairs.source / "test", tmp_path, dirs_exist_ok=True)
     member = rayloom.load_capture(tmp_path / "00003")
@@ -217,7 +235,8 @@ def test_members_in_worlds_of_their_own_are_refused(chairs, tmp_path):
 def test_mistakes_are_named(prior_by, chairs, chair, tmp_path):
     light, pixel, far = prior_by("lfn"), prior_by("pixelnerf"), np.eye(4)
     far[0, 3] = 50
-    one = rayloom.reconstruct(pixel, chair, inputs=[0])
+    one, view = rayloom.reconstruct(pixel, chair, inputs=[0]), chair.views[0]
+    away = dataclasses.replace(view, camera=dataclasses.replace(view.camera, pose=view.camera.pose * [1, -1, -1, 1]))
     for cause, work in {
         "is a folder of 105 captures; give one of them, or learn": lambda: rayloom.train(chairs),
         "is one capture": lambda: rayloom.train(chair, method="pixelnerf"),
@@ -227,6 +246,8 @@ def test_mistakes_are_named(prior_by, chairs, chair, tmp_path):
         "give one of them": lambda: rayloom.reconstruct(light, chairs),
         "optimises nothing": lambda: rayloom.reconstruct(pixel, chair, steps=5),
         "the family's coordinates": lambda: rayloom.reconstruct(light, moved(chair, far)),
+        "does not stand or look": lambda: rayloom.reconstruct(light, only(chair, away)),
+        "show many things": lambda: rayloom.bake(pixel, capture=chairs),
         "has no cameras": lambda: rayloom.reconstruct(light, chair.source / "images"),
         "trained on all of it": lambda: rayloom.evaluate(light, chairs.source / "train/00007"),
         "already exists": lambda: rayloom.generate("chairs", chairs.source),

@@ -18,6 +18,7 @@ from rayloom.scene import metrics
 from rayloom.scene.scene import Adjustments, Scene
 from rayloom.training.memory import fitted
 from rayloom.training.photos import Photos
+from rayloom.training.priors import Prior
 
 _COMPARED_VIEWS, _SKETCH_PIXELS = 5, 24
 _LEAST_LIKENESS, _RECOGNISABLE_STEPS = 0.85, 256
@@ -48,6 +49,8 @@ def own_photographs(scene: Scene, capture: Capture | FilePath, progress: Progres
         raise RayloomError(
             "the scene is an edit, one moment or fitted, which photographs would undo; bake it with no capture"
         )
+    if isinstance(scene, Prior):
+        raise RayloomError("a prior's photographs show many things; leave the capture out, or bake a reconstruction")
     cameras, corrections = scene.history.cameras, scene.history.corrections
     if not isinstance(capture, Capture):
         capture = reopen_capture(capture, cameras)

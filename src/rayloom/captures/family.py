@@ -4,7 +4,7 @@ import itertools
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,19 +18,19 @@ from rayloom.geometry.gaze import poses_of, subject
 
 MAX_VIEWS = 1_000_000
 
-_SPLIT = re.compile(r"(?:^|[_\-. ])(train|val|test)(?:ing|idation)?$", re.IGNORECASE)
+_SPLIT = re.compile(r"(?:^|[_\-. ])(train|val|test)(?:ing|idation)?(?:$|[_\-. ])", re.IGNORECASE)
 _DEEPEST_SPLIT = 2  # SRN has chairs_train/chairs_2.0_train
 _MOST_NOTES = 3
 _STRAY = 4  # times the usual distance
 
 
-def find_members(folder: Path, is_capture: Callable[[Path], bool], depth: int = 0) -> Iterator[Path]:
-    """The captures in it, and in its folders that are named as splits."""
+def find_members(folder: Path, is_capture: Callable[[Path], bool], depth: int = 0) -> Iterator[tuple[Path, bool]]:
+    """The folders in it, and in those that are named as splits; each with whether it is a capture."""
     for entry in list_folders(folder):
-        if is_capture(entry):
-            yield entry
-        elif depth < _DEEPEST_SPLIT and _SPLIT.search(entry.name):
+        if not (found := is_capture(entry)) and depth < _DEEPEST_SPLIT and _SPLIT.search(entry.name):
             yield from find_members(entry, is_capture, depth + 1)
+        else:
+            yield entry, found
 
 
 def _split(member: Path) -> str:
@@ -38,8 +38,9 @@ def _split(member: Path) -> str:
     return next((match[1].lower() for match in matches if match), "train")
 
 
-def read_family(folder: Path, members: Sequence[Path], load: Callable[[Path], Capture]) -> Capture:
+def read_family(folder: Path, folders: Mapping[Path, bool], load: Callable[[Path], Capture]) -> Capture:
     """Members in a test folder are held out, or failing that those in a validation folder."""
+    members = [each for each, is_capture in folders.items() if is_capture]
     splits = {member: _split(member.relative_to(folder)) for member in members}
     held_out = "test" if "test" in splits.values() else "val"
     views, formats, notes = list[View](), Counter[str](), list[str]()
@@ -52,6 +53,8 @@ def read_family(folder: Path, members: Sequence[Path], load: Callable[[Path], Ca
             raise RayloomError(f"{folder}: has too many images; keep at most {MAX_VIEWS:,} in a folder of captures")
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"there are {len(notes) - _MOST_NOTES} more such notes"]
+    if skipped := [each.relative_to(folder).as_posix() for each, is_capture in folders.items() if not is_capture]:
+        notes.append(f"{len(skipped)} folders have no camera file and were skipped, such as {skipped[0]}")
     if unused := len(members) - formats.total():
         notes.append(f"{unused} captures for validation are not used, because there are some for testing")
     return Capture(folder, f"folder of {formats.most_common(1)[0][0]}", tuple(views), tuple(notes))

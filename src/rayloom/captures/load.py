@@ -56,6 +56,9 @@ _READERS: dict[str, _Reader] = {
 }
 
 
+_PREVIEWS = 2  # pictures beside a folder's captures, for each of them
+
+
 def load_capture(path: FilePath) -> Capture:
     """Reads a capture's folder, or one camera file of it. Pixels stay on disk until `View.read`.
 
@@ -97,13 +100,14 @@ def _is_capture(folder: Path) -> bool:
         return False
 
 
-def _members(path: Path) -> list[Path]:
+def _members(path: Path) -> dict[Path, bool]:
     """None, if it is a capture itself, or photographs with some results beside them."""
     if not os.path.isdir(path) or _is_capture(path):  # noqa: PTH112 (pathlib's raises for a name that is too long)
-        return []
-    members = list(find_members(path, _is_capture))
+        return {}
+    folders = dict(find_members(path, _is_capture))
+    members = sum(folders.values())
     photographs = sum(len(list_images(path / each)) for each in [*image_folders(path), "."]) if members else 0
-    return members if len(members) > max(photographs, 1) else []
+    return folders if members > 1 and photographs <= _PREVIEWS * members else {}
 
 
 def _recognise(path: Path) -> list[tuple[_Reader, Path]]:

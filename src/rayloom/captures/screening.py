@@ -60,6 +60,7 @@ def fold_notes(views: Sequence[View]) -> list[str]:
     In a smooth sequence, a camera cannot leap to the far side while its picture hardly changes.
     """
     pairs = list(itertools.pairwise(sorted(views, key=lambda view: view.name)))
+    pairs = [pair for pair in pairs if (pair[0].time or 0) <= (pair[1].time or 0)]  # or else another camera begins
     turns = np.array([_turn(*pair) for pair in pairs])
     if len(pairs) < _MOST_PAIRS or np.percentile(turns, 75) > _SMALL_TURN or turns.max() < _LEAP:
         return []

@@ -29,6 +29,10 @@ def tracks_of(capture: Capture, folder: Path | None, views: Sequence[View]) -> N
         return None
     files = sorted(list_files(folder or own, MESH_SUFFIXES), key=_in_natural_order)
     every, wanted = (sorted({view.time or 0 for view in some}) for some in (capture.views, views))
+    if len(every) == 1 < len(files):
+        raise RayloomError(
+            f'{capture.source}: has {len(files)} meshes, but its frames have no times; add "time" to each'
+        )
     if len(files) not in (len(every), len(wanted)):
         raise RayloomError(
             f"{folder or own}: has {len(files)} meshes for {len(every)} moments; give one for each, named in order, "

@@ -87,8 +87,9 @@ class LightPrior(Prior):
         usual, distances = np.linalg.norm(known, axis=1), np.linalg.norm(given, axis=1)
         fits = distances <= _FARTHER * usual.max()
         if self.space.kind == "object":
-            aside = np.linalg.norm(np.cross(given, [camera.forward for camera in cameras]), axis=1)
-            fits &= (distances >= usual.min() / _FARTHER) & (aside < 1)
+            forwards = np.array([camera.forward for camera in cameras])
+            aside, ahead = np.linalg.norm(np.cross(given, forwards), axis=1), (given * forwards).sum(1) < 0
+            fits &= (distances >= usual.min() / _FARTHER) & (aside < 1) & ahead
         if not fits.all():
             raise RayloomError(
                 "a camera does not stand or look as the prior's did; give it in the family's coordinates"

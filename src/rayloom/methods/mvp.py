@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import max_pool2d, normalize
 
 from rayloom.compute import devices, threads
 from rayloom.errors import RayloomError
 from rayloom.fields.guides import guides_for
 from rayloom.fields.primitive_decoder import Decoder
 from rayloom.fields.primitive_scene import PrimitiveScene
+from rayloom.geometry.rays import pixels_of
 from rayloom.geometry.space import Space
 from rayloom.nn.primitives import march_primitives
 from rayloom.progress import log
@@ -29,6 +31,7 @@ from rayloom.volume.marching import MAX_STEPS_ACROSS
 
 _MOST_POINTS, _FEWEST_POINTS = 2**15, 16
 _FIRST_STEPS = 64
+_CHECKED_VIEWS, _CHECKED_POINTS, _SLACK, _MOST_BESIDE = 16, 2000, 0.01, 0.12
 _FOLLOWING_SHARE, _LATE_BIAS = 0.5, 0.15
 
 
@@ -130,6 +133,11 @@ def _defaults(job: Job) -> Settings:
         raise RayloomError(
             "mvp needs a subject with nothing around it; give it transparency, masks or a plain backdrop"
         )
+    if (
+        not job.photos.moving
+        and len({each.pose.tobytes() for each in job.photos.cameras}) <= len(job.photos.cameras) / 2
+    ):
+        raise RayloomError('the cameras repeat as in a video, but the frames have no times; add "time" to each')
     device, pixels = job.photos.device, pixels_across(job.space, job.photos.cameras)
     gpu = devices.is_gpu(device)
     voxels = min(max(round(pixels / 16), 4), 20 if gpu else 10)
@@ -158,7 +166,27 @@ def _tracks(job: Job) -> Tensor:
         raise RayloomError(
             "too little of the surface lies where the cameras look; give it in the capture's coordinates"
         )
+    if job.tracks is not None or job.surface is not None:
+        _check_outlines(job, points[:, inside])
     return torch.from_numpy(points[:, inside]).float()
+
+
+def _check_outlines(job: Job, points: NDArray[np.float64]) -> None:
+    """A surface with other axes, as exporters often give it, lies in the right place but beside the subject."""
+    photos, within = job.photos, [torch.empty(0, dtype=torch.bool)]
+    moments = sorted({camera.time or 0 for camera in photos.cameras})[: len(points)]
+    views = [view for view in photos.held if (photos.cameras[view].time or 0) in moments]
+    for view in np.random.default_rng(0).permutation(views)[:_CHECKED_VIEWS].tolist():
+        camera, outline = photos.cameras[view], photos.silhouette(view).cpu().float()[None]
+        some = points[moments.index(camera.time or 0), :: points.shape[1] // _CHECKED_POINTS + 1]
+        places = pixels_of(camera, some - job.space.normalise(camera.position))
+        x, y = places[((places >= 0) & (places < (camera.width, camera.height))).all(1)].astype(int).T
+        slack = max(round(_SLACK * camera.width), 1)
+        for window in ((1, 2 * slack + 1), (2 * slack + 1, 1)):
+            outline = max_pool2d(outline, window, 1, (window[0] // 2, window[1] // 2))
+        within.append(outline[0, y, x] > 0)
+    if (beside := photos.mean(~torch.cat(within))) > _MOST_BESIDE:
+        raise RayloomError(f"{beside:.0%} of the surface lies beside the subject; crop it, or check its axes")
 
 
 def _restore(history: History, space: Space, tensors: Mapping[str, Tensor], device: torch.device) -> PrimitiveScene:

@@ -29,6 +29,7 @@ _TRANSPARENT_SHARE, _ALPHA_STRIDE = 0.01, 101
 _CLEAR_SIDE, _MOVING_EDGE = 0.1, 0.02  # a cropped object leaves some of each side clear, and not always the same part
 _MASKED_BORDER, _CHANGING = 0.9, 0.002
 _PLAIN = 4  # how far from a plain backdrop its pixels may be, of 255: what JPEG leaves
+_RINGING, _CLEAR_PIXELS = 12, 0.4  # the same in a small JPEG, all of whose tiles ring; and the share so near it
 _CLEAR_BORDER, _CLEAR_TILES = 0.7, 0.2  # the shares that are empty around an object
 
 
@@ -113,6 +114,10 @@ def _typical_depth(views: Sequence[View]) -> float:
     return next((float(np.median(values)) for values in known if len(values)), 1.0)
 
 
+def _is_near(pixels: Tensor, colour: Tensor, tolerance: int) -> Tensor:
+    return (pixels.int() - colour.int()).abs().amax(-1) <= tolerance
+
+
 def _share_of(views: int, members: Sequence[Member], team: Team) -> list[int]:
     """A family is shared out by whole members."""
     units = [member.views for member in members] or [range(view, view + 1) for view in range(views)]
@@ -180,6 +185,11 @@ class Photos:
             progress(Status("loading", done / len(self.held), f"{done} images"))
         return checksums
 
+    def silhouette(self, view: int) -> Tensor:
+        """(height, width) of a held view: true but where it is empty, or shows the backdrop."""
+        picture = self.pictures[view]
+        return (picture[..., 3] > 0) & ~(_is_near(picture, self.backdrop[0], _PLAIN) & self.backdrop.any())
+
     def by_picture(self, values: Tensor) -> dict[int, Tensor]:
         """Values for the held pixels, as (height, width, ...) for each held view."""
         shapes = [(self.cameras[view].height, self.cameras[view].width) for view in self.held]
@@ -220,12 +230,15 @@ class Photos:
     def put_before(self, backdrop: Tensor) -> None:
         """Shows a few pictures' object before another `backdrop`, whether it was cut out, masked or on a plain one."""
         backdrop, colour, alpha = backdrop.to(self.device), self.pixels[:, :3], self.pixels[:, 3]
-        if self.mean(self._borders()[..., 3] == IGNORED) > _CLEAR_BORDER:
+        borders = self._borders().view(-1, 4)
+        own = borders.median(0, keepdim=True).values
+        if self.mean(borders[:, 3] == IGNORED) > _CLEAR_BORDER:
             alpha.masked_fill_(alpha == IGNORED, 0)
-        elif self.backdrop.any() and (self.backdrop.int() - backdrop.int()).abs().max() > _PLAIN:
-            alpha.masked_fill_((self.pixels.int() - self.backdrop.int()).abs().amax(1) <= _PLAIN, 0)
-        elif not (self.backdrop.any() or (alpha == 0).any()):
-            raise RayloomError("the pictures have a background, and the prior's had none; cut the object out")
+        elif not (alpha == 0).any():
+            if self.mean(_is_near(borders, own, _RINGING)) < _CLEAR_BORDER:
+                raise RayloomError("the pictures have a background, and the prior's had none; cut the object out")
+            if not _is_near(own, backdrop, _PLAIN).all():
+                alpha.masked_fill_(_is_near(self.pixels, own, _RINGING), 0)
         if backdrop.any():
             colour.copy_(backdrop[:, :3].float().lerp(colour.float(), alpha[:, None] / 255).round())
             alpha.masked_fill_(alpha != IGNORED, 255)
@@ -235,9 +248,12 @@ class Photos:
     def _find_object(self, borders: Tensor) -> bool:
         """Chooses the backdrop. A margin, or a masked sky above a floor, is none."""
         usual, clear = borders.view(-1, 4).median(0, keepdim=True).values, (borders[..., 3] == 0).float()
-        plain = ((borders - usual).abs().amax(-1) <= _PLAIN).float().mean() > _CLEAR_BORDER
-        if plain and not self.transparent and self._cover(usual) > _CLEAR_TILES:
-            return True
+        plain = _is_near(borders, usual, _RINGING if self.varies else _PLAIN).float().mean() > _CLEAR_BORDER
+        if plain and not self.transparent:
+            if self._cover(usual) > _CLEAR_TILES:
+                return True
+            if self.varies and self.mean(_is_near(self.pixels[::_ALPHA_STRIDE], usual, _RINGING)) > _CLEAR_PIXELS:
+                return True  # nothing is carved from such pictures, so their tiles need not be clear
         framed = self._cover(torch.zeros_like(usual)) > _CLEAR_TILES and clear.mean() > _CLEAR_BORDER
         cropped = clear.mean((0, 2)).min() > _CLEAR_SIDE and clear.var(0, correction=0).mean() > _MOVING_EDGE
         return self.transparent and bool(framed or cropped)
