@@ -78,12 +78,12 @@ def _steps_in(path: Path) -> int:
 
 def kills(bench: Bench) -> Iterator[Row]:
     """Training that is killed at random moments"""
-    path, steps, chance = bench.captures[0], 12 * _STEPS, random.Random(0)
+    path, steps, chance = bench.captures[0], 15 * _STEPS, random.Random(0)
     checkpoint, stored, in_a_write = bench.model.with_name(f"{bench.model.name}.checkpoint"), [0], 0
     line = [sys.executable, "-m", "rayloom", "train", path, "-o", bench.model, "--hold-out", 8, "--resume"]
     line += ["--steps", steps, "--downscale", bench.options.downscale, "--device", bench.device]
     for kill in range(_KILLS):
-        before, late = set(bench.scratch.glob(".*.partial")), time.monotonic() + chance.uniform(1, 12)
+        before, late = set(bench.scratch.glob(".*.partial")), time.monotonic() + chance.uniform(1, 22)
         with subprocess.Popen([*map(str, line)], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
             time.sleep(late - time.monotonic())
             while kill % 2 and process.poll() is None and set(bench.scratch.glob(".*.partial")) <= before:
