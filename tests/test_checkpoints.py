@@ -88,7 +88,9 @@ def test_resuming_a_finished_model_leaves_it_alone(still_life, wire, model):
     assert model.read_bytes() == before
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGTERM))]
+)
 def test_a_stopped_command_resumes_with_the_same_schedule(still_life, trained, tmp_path, how):
     output, steps = tmp_path / "a.rayloom", trained.history.steps
     with subprocess.Popen(command(still_life, output, "--steps", str(steps), "--device", "cpu")) as process:

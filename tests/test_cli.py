@@ -114,6 +114,7 @@ def test_info(cli, still_life, capsys):
     assert run(["info", str(still_life.source)]) == 0 and "held_out: 4" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_models_pictures_a_video_and_a_page(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_SIZE", 48)
     assert cli("demo", "-o", tmp_path, "--seconds", 0.5)["steps"] > 0
@@ -201,6 +202,7 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "numpy", "numba", "rich"} & set(python(_RUN_AND_LIST, "train", "--help").split())
 
 
+@pytest.mark.slow
 def test_training_compiles_with_an_empty_path_and_then_starts_from_the_cache(still_life, tmp_path, device):
     arguments = ("train", still_life.source, "-o", tmp_path / "a", "--steps", 40, "--force", "--device", device)
     cold, warm = (python(_RUN_AND_LIST, *arguments, PATH="", RAYLOOM_CACHE=str(tmp_path)).split() for _ in range(2))

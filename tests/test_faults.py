@@ -98,6 +98,7 @@ def test_white_balance_may_drift_alone(landscape, clean, tmp_path):
     )  # seeds lose 0.1 to 0.7 dB, or 2.3 uncorrected
 
 
+@pytest.mark.slow
 def test_drifting_exposure_is_found_and_the_mean_is_rendered(landscape, clean, tmp_path, trainers, device):
     capture = faults.with_drifting_exposure(landscape, tmp_path)
     assert score(capture, device) > max(clean - 0.7, score(capture, device, exposure=0) + 1.5)
@@ -211,6 +212,7 @@ def test_scores_leave_out_masked_pixels(trained, still_life, tmp_path):
         rayloom.evaluate(trained, masked(alone, tmp_path, kept & False, alone.views))
 
 
+@pytest.mark.slow
 def test_depth_maps_place_the_surfaces_that_few_photographs_cannot(landscape, tmp_path, device):
     unit = 1e5  # beyond what half precision holds
 

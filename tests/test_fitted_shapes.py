@@ -269,6 +269,7 @@ def test_nglod_is_traced_only_in_its_cells(octree):
     assert near.any() and not (near & ~octree.regressor.cells).any()
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_viewer(knobbly, octree, tmp_path, capsys):
     def result(*arguments):
         assert run([*map(str, arguments), "--json"]) == 0

@@ -168,6 +168,7 @@ def test_the_host_code_keeps_every_tensor_on_the_gpu(rehearsal, still_life):
     assert rayloom.evaluate(rayloom.load(output, device="cpu"), still_life).psnr == pytest.approx(scores.psnr, abs=0.05)
 
 
+@pytest.mark.slow
 def test_training_also_runs_without_a_graph_as_on_sm_75(still_life, monkeypatch):
     monkeypatch.setattr(ngp, "evaluator", TorchProductEvaluator)
     scene = rayloom.train(still_life, steps=300, device="cpu")
@@ -179,7 +180,7 @@ def test_the_rehearsal_notices_mixed_devices():
         torch.zeros(3, device=GPU).exp() + torch.zeros(3)
 
 
-@pytest.mark.parametrize("chips", [(75, 86), (90,)], ids=str)
+@pytest.mark.parametrize("chips", [(75, 86), pytest.param((90,), marks=pytest.mark.slow)], ids=str)
 def test_every_kernel_compiles_in_single_precision(rehearsal, still_life, chips):
     """The first two are given the same instructions."""
     pytest.importorskip(cuda.MODULE)

@@ -158,6 +158,7 @@ def test_the_papers_sizes_train(still_life):
     assert rayloom.evaluate(rayloom.train(still_life, steps=300, settings=paper), still_life).psnr > 21
 
 
+@pytest.mark.slow
 def test_lego_reaches_its_floor(data):
     capture = rayloom.load_capture(data / "lego").downscaled(4)
     assert rayloom.evaluate(rayloom.train(capture, steps=2000), capture).psnr > 30
