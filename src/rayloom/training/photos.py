@@ -55,11 +55,11 @@ class Layout(NamedTuple):
     first_tile: Buffer
 
     @classmethod
-    def of(cls, cameras: Sequence[Camera], device: torch.device, held: Sequence[int] | None = None) -> "Layout":
-        """If only some photographs are `held`, the others have tiles but no pixels."""
+    def of(cls, cameras: Sequence[Camera], device: torch.device, held: Tensor | bool = True) -> "Layout":
+        """`held` may be false for some photographs, which then have tiles but no pixels."""
         size = torch.tensor([(camera.width, camera.height) for camera in cameras])
         tiles = (size + TILE - 1) // TILE
-        pixels = size.prod(1) * (1 if held is None else torch.tensor(held).bincount(minlength=len(cameras)))
+        pixels = size.prod(1) * held
         starts = (counts.cumsum(0) - counts for counts in (pixels, tiles.prod(1)))
         return cls(*(column.to(device) for column in (size.int(), tiles.int(), *starts)))
 
@@ -151,8 +151,8 @@ class Photos:
         self.cameras, self.device, self.team = [view.camera for view in views], device, team
         self.moving, self.members = len({camera.time for camera in self.cameras}) > 1, _members(views)
         self.held = _share_of(len(views), self.members, team)
-        self._is_held = (torch.tensor(self.held).bincount(minlength=len(views)) > 0).to(device)
-        self.layout = Layout.of(self.cameras, device, self.held)
+        is_held = torch.tensor(self.held).bincount(minlength=len(views)) > 0
+        self.layout, self._is_held = Layout.of(self.cameras, device, is_held), is_held.to(device)
         self.pixel_count = sum(camera.width * camera.height for camera in self.cameras)
         self.tile_shapes: list[list[int]] = self.layout.tiles.flip(1).tolist()
         count = sum(self.cameras[view].width * self.cameras[view].height for view in self.held)
